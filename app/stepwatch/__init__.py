@@ -1,0 +1,1 @@
+"""stepwatch: a live dashboard for training jobs."""

@@ -1,0 +1,1 @@
+"""What crosses the wire. Standard library only, since the client imports it."""

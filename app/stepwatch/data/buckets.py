@@ -1,0 +1,159 @@
+"""Summaries of one metric over aligned ranges of steps.
+
+At level `k`, a bucket holds the steps that share `step >> k`, so new steps never move an old bucket and
+buckets of any two parts of a run combine. Statistics cover finite values, and are NaN where there is none.
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from stepwatch.data.points import Points
+from stepwatch.data.table import Floats, Ints, Table, group_ends, group_starts, sort_order
+
+NO_STEP = 2**62
+TOP_LEVEL = 54  # Every step is in one bucket.
+
+
+@dataclass(frozen=True)
+class Buckets(Table):
+    """Across ranks: one row for each bucket and attempt, in that order. Level 0 is step for step.
+
+    A step's time is that of its lowest rank, so skew between nodes' clocks does not show as jitter.
+    """
+
+    FLOAT_COLUMNS = frozenset({"first_time", "last_time", "mean", "min", "max"})
+
+    attempt: Ints
+    first_step: Ints
+    last_step: Ints
+    first_time: Floats
+    last_time: Floats
+    steps: Ints  # Distinct steps logged.
+    count: Ints  # Values, finite or not.
+    finite: Ints
+    mean: Floats
+    min: Floats
+    max: Floats
+    first_non_finite: Ints  # A step, or NO_STEP.
+
+    @classmethod
+    def of(cls, points: Points, level: int = 0) -> "Buckets":
+        if not len(points):
+            return cls.empty()
+        order = sort_order(points.step >> level, points.attempt) if np.ptp(points.attempt) else None
+        points = points if order is None else points[order]
+        step_starts = group_starts(points.step, points.attempt)
+        first_steps = group_starts(points.step[step_starts] >> level, points.attempt[step_starts])
+        step_ends = group_ends(first_steps, len(step_starts))
+        starts, lasts = step_starts[first_steps], step_starts[step_ends - 1]
+        count, finite, mean, low, high = _statistics(points.value, starts)
+        first_non_finite = np.full(len(starts), NO_STEP)
+        if (finite < count).any():
+            marks = np.where(np.isfinite(points.value), NO_STEP, points.step)
+            first_non_finite = np.minimum.reduceat(marks, starts)
+        return cls(
+            *(points.attempt[starts], points.step[starts], points.step[lasts]),
+            *(points.time[starts], points.time[lasts]),
+            *(step_ends - first_steps, count, finite, mean, low, high, first_non_finite),
+        )
+
+    def coarsened(self, level: int) -> "Buckets":
+        """Rows of this level or finer, in any order, combined into buckets of `level`."""
+        order = sort_order(self.first_step >> level, self.attempt, self.first_step)
+        rows = self if order is None else self[order]
+        starts = group_starts(rows.first_step >> level, rows.attempt)
+        if len(starts) == len(rows):
+            return rows
+        lasts = group_ends(starts, len(rows)) - 1
+        return Buckets(
+            *(rows.attempt[starts], rows.first_step[starts], np.maximum.reduceat(rows.last_step, starts)),
+            *(rows.first_time[starts], rows.last_time[lasts], np.add.reduceat(rows.steps, starts)),
+            *_combined(rows, starts),
+            np.minimum.reduceat(rows.first_non_finite, starts),
+        )
+
+    def across_attempts(self, level: int) -> "Buckets":
+        """One row for each bucket, as a chart draws it. `attempt` is then 0."""
+        return replace(self, attempt=np.zeros_like(self.attempt)).coarsened(level)
+
+
+@dataclass(frozen=True)
+class RankBuckets(Table):
+    """For each rank: one row for each bucket, attempt and rank, in that order."""
+
+    FLOAT_COLUMNS = frozenset({"mean", "min", "max"})
+
+    attempt: Ints
+    first_step: Ints  # Where the bucket begins: a multiple of 2**level, logged or not.
+    rank: Ints
+    count: Ints
+    finite: Ints
+    mean: Floats
+    min: Floats
+    max: Floats
+
+    @classmethod
+    def of(cls, points: Points, level: int) -> "RankBuckets":
+        if not len(points):
+            return cls.empty()
+        order = sort_order(points.step >> level, points.attempt, points.rank)
+        points = points if order is None else points[order]
+        starts = group_starts(points.step >> level, points.attempt, points.rank)
+        keys = points.attempt[starts], points.step[starts] >> level << level, points.rank[starts]
+        return cls(*keys, *_statistics(points.value, starts))
+
+    def coarsened(self, level: int) -> "RankBuckets":
+        if not len(self):
+            return self
+        order = sort_order(self.first_step >> level, self.attempt, self.rank)
+        rows = self if order is None else self[order]
+        starts = group_starts(rows.first_step >> level, rows.attempt, rows.rank)
+        keys = rows.attempt[starts], rows.first_step[starts] >> level << level, rows.rank[starts]
+        return RankBuckets(*keys, *_combined(rows, starts))
+
+
+def fitting_level(steps: Ints, most: int, lowest: int = 0) -> int:
+    """The finest level, from `lowest` up, at which these steps fill at most `most` buckets."""
+    if len(steps) <= most:
+        return lowest
+    ordered = steps if (steps[1:] >= steps[:-1]).all() else np.sort(steps)
+    # Neighbours part at every level up to the highest bit in which they differ.
+    differences = ordered[1:] ^ ordered[:-1]
+    return max(lowest, int(np.partition(differences, len(differences) - most)[-most]).bit_length())
+
+
+Statistics = tuple[Ints, Ints, Floats, Floats, Floats]
+
+
+def _statistics(values: Floats, starts: Ints) -> Statistics:
+    count = group_ends(starts, len(values)) - starts
+    is_finite = np.isfinite(values)
+    if is_finite.all():
+        return count, count, *_mean_and_range(values, values, values, None, count, starts)
+    values = np.where(is_finite, values, np.nan)
+    weights = is_finite.astype(np.int64)
+    finite = np.add.reduceat(weights, starts)
+    return count, finite, *_mean_and_range(values, values, values, weights, finite, starts)
+
+
+def _combined(rows: Buckets | RankBuckets, starts: Ints) -> Statistics:
+    finite = np.add.reduceat(rows.finite, starts)
+    figures = _mean_and_range(rows.mean, rows.min, rows.max, rows.finite, finite, starts)
+    return np.add.reduceat(rows.count, starts), finite, *figures
+
+
+def _mean_and_range(
+    means: Floats, lows: Floats, highs: Floats, weights: Ints | None, totals: Ints, starts: Ints
+) -> tuple[Floats, Floats, Floats]:
+    def weighted_mean(terms: Floats) -> Floats:
+        terms = terms if weights is None else np.where(weights > 0, terms, 0) * weights
+        return np.add.reduceat(terms, starts) / totals
+
+    with np.errstate(all="ignore"):
+        mean = weighted_mean(means)
+        overflowed = ~np.isfinite(mean) & (totals > 0)
+        if overflowed.any():
+            mean[overflowed] = weighted_mean(means * 2.0**-64)[overflowed] * 2.0**64
+        low, high = np.fmin.reduceat(lows, starts), np.fmax.reduceat(highs, starts)
+        return np.clip(mean, low, high), low, high
