@@ -1,0 +1,55 @@
+"""Figures and findings, as pure functions of a `RunReader`. No SQL and no HTTP.
+
+Runs report NaN, zero and huge values, so NumPy's floating-point warnings are off in here, and every figure
+passes `stats.figure` on its way out.
+"""
+
+from stepwatch.analytics.diagnosis import diagnosis
+from stepwatch.analytics.findings import Diagnosis, Finding, FindingCost, reconcile
+from stepwatch.analytics.ranks import WorkTimeMap, rank_table, work_time_map
+from stepwatch.analytics.results import (
+    Analytics,
+    RankRow,
+    TrainingPerformanceAnalytics,
+    TrainingSessionMetrics,
+)
+from stepwatch.analytics.summary import summarise
+from stepwatch.analytics.throughput import ThroughputCurve, throughput_curve
+from stepwatch.analytics.view import DEFAULT_WINDOW, viewing
+from stepwatch.data.run import RunReader
+
+__all__ = [
+    "Analytics",
+    "Diagnosis",
+    "Finding",
+    "FindingCost",
+    "RankRow",
+    "ThroughputCurve",
+    "TrainingPerformanceAnalytics",
+    "TrainingSessionMetrics",
+    "WorkTimeMap",
+    "analyse",
+    "assess",
+    "diagnose",
+    "rank_table",
+    "reconcile",
+    "throughput_curve",
+    "work_time_map",
+]
+
+
+def analyse(reader: RunReader, window: int = DEFAULT_WINDOW, at_step: int | None = None) -> Analytics:
+    """With `at_step`, as if nothing after that step had arrived and the run were still going."""
+    with viewing(reader, window, at_step) as view:
+        return summarise(view)
+
+
+def diagnose(reader: RunReader, at_step: int | None = None) -> Diagnosis:
+    with viewing(reader, at_step=at_step) as view:
+        return diagnosis(view)
+
+
+def assess(reader: RunReader) -> tuple[Analytics, Diagnosis]:
+    """`analyse` and `diagnose`, sharing their reads."""
+    with viewing(reader) as view:
+        return summarise(view), diagnosis(view)

@@ -1,0 +1,70 @@
+"""Runs every detector, and says in one sentence how the run is."""
+
+from dataclasses import replace
+
+from stepwatch.analytics import learning, progress
+from stepwatch.analytics.detectors import detect_all
+from stepwatch.analytics.findings import Diagnosis, Finding, worst_first
+from stepwatch.analytics.units import duration
+from stepwatch.analytics.view import RunView
+from stepwatch.contract.metrics import LIVE_STATUSES
+
+# What these say of the model stays true after the job has ended.
+_OUTLIVE_THE_RUN = frozenset({"non_finite", "diverging", "overfitting", "plateau", "loss_spike"})
+_LONGEST_ERROR = 160
+
+
+def diagnosis(view: RunView) -> Diagnosis:
+    findings = detect_all(view)
+    if view.status not in (*LIVE_STATUSES, "imported"):
+        findings = [
+            each if each.kind in _OUTLIVE_THE_RUN else replace(each, active=False) for each in findings
+        ]
+    findings = worst_first(findings)
+    worst = findings[0] if findings and findings[0].active else None
+    broken = view.status in ("failed", "lost", "stalled")
+    severity = "critical" if broken else worst.severity if worst else "ok"
+    return Diagnosis(_verdict(view, findings), severity, findings)
+
+
+def _verdict(view: RunView, findings: list[Finding]) -> str:
+    serious = [each for each in findings if each.active and each.severity != "info"]
+    earlier = sum(not each.active and each.severity != "info" for each in findings)
+    state = _ending(view)
+    if serious:
+        others = len(serious) - 1
+        more = f" (and {others} more problem{'s' * (others > 1)})" if others else ""
+        summary = serious[0].summary.removesuffix(".")
+        if state is None:
+            return f"{summary}{more}."
+        return f"{state}; {summary[0].lower()}{summary[1:]}{more}."
+    history = f"{earlier} earlier problem{'s' * (earlier > 1)}" if earlier else ""
+    if view.status == "finished":
+        return f"{state}, with {history or 'no problem found'}."
+    if state is not None:
+        return f"{state}."
+    if view.newest_step is None:
+        return "Waiting for the first step."
+    direction, left = learning.loss_direction(view), progress.eta(view).seconds
+    notes = [f"the loss is {direction}" if direction else f"{view.steps_done:,} steps done"]
+    if left and view.status != "imported":
+        notes.append(f"about {duration(left)} to go")
+    if history:
+        notes.append(f"{history} now over")
+    return f"{'No problem now' if earlier else 'No problem found'}: {', '.join(notes)}."
+
+
+def _ending(view: RunView) -> str | None:
+    """How the run stopped, if it has."""
+    at = "before its first step" if view.newest_step is None else f"at step {view.newest_step:,}"
+    if view.status == "failed":
+        attempt = view.attempts[-1] if view.attempts else None
+        who = f" on rank {attempt.failed_rank}" if attempt and attempt.failed_rank is not None else ""
+        # A traceback names its cause on its last line.
+        lines = (attempt.error or "").strip().splitlines() if attempt else []
+        cause = lines[-1].strip()[:_LONGEST_ERROR].rstrip(".") if lines else ""
+        return f"Failed {at}{who}" + (f": {cause}" if cause else "")
+    if view.status == "lost":
+        silence = view.facts.now - (view.facts.last_seen or view.facts.now)
+        return f"Lost {at}: nothing has arrived" + (f" for {duration(silence)}" if silence > 0 else "")
+    return f"{view.status.capitalize()} {at}" if view.status in ("finished", "preempted") else None

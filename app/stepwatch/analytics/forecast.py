@@ -1,0 +1,158 @@
+"""How long further steps will take, with an 80% interval."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from stepwatch.analytics.pauses import Schedule, TimeSplit, time_split
+from stepwatch.analytics.stats import median, spread
+from stepwatch.analytics.view import RunView, shared
+from stepwatch.data.table import Floats
+
+BLIP_STEPS = 20  # A change of speed this many logged steps old is ignored,
+LASTING_STEPS = 45  # and one this old is believed in full,
+LASTING_SHARE = 0.03  # if it also covers this share of the run
+LASTING_SECONDS = 900  # or this long.
+RESUMED_STEPS = 8  # A new attempt may have other hardware, so its own speed is believed sooner.
+SHIFT_SIGMAS = 4.0
+SMALLEST_SHIFT = 0.02
+RECENCY = 1.0  # A step's weight grows with its place in the run to this power.
+WIDTH = 1.28
+SMALLEST_ERROR = 0.0005
+_PARTS = 12
+
+
+@dataclass(frozen=True)
+class Forecast:
+    step: int  # The newest.
+    pace: float  # Seconds a step, stray pauses included.
+    pace_error: float  # Standard error of the pace to come.
+    step_noise: float  # Standard deviation of one step.
+    rival_pace: float  # The pace if a change of speed in doubt is judged the other way.
+    stray_pace: float  # Pauses seen once, which may or may not come again.
+    schedules: list[Schedule]
+
+    def seconds(self, steps: float) -> float:
+        pauses = sum(float(each.due(self.step, self.step + steps)) * each.seconds for each in self.schedules)
+        return self.pace * steps + pauses
+
+    def interval(self, steps: float) -> tuple[float, float]:
+        variance = (self.pace_error * steps) ** 2 + self.step_noise**2 * steps
+        for each in self.schedules:
+            due = float(each.due(self.step, self.step + steps))
+            variance += each.spread**2 * (due + due**2 / each.seen)
+        middle, margin = self.seconds(steps), WIDTH * math.sqrt(variance)
+        doubt = (self.rival_pace - self.pace) * steps
+        low = middle - margin + min(doubt, 0)
+        return max(low, middle / 4), middle + margin + max(doubt, 0) + self.stray_pace * steps
+
+    def steps_within(self, seconds: float) -> int:
+        low, high = 0, int(min(max(seconds, 0) / self.pace, 2**53))
+        while low < high:
+            middle = (low + high + 1) // 2
+            low, high = (middle, high) if self.seconds(middle) <= seconds else (low, middle - 1)
+        return low
+
+
+@shared
+def forecast(view: RunView) -> Forecast | None:
+    split = time_split(view)
+    if view.newest_step is None or not split.steady.sum() > 0:
+        return None
+    line = split.line
+    steps = np.append(0, np.cumsum(line.steps, dtype=float))
+    seconds = np.append(0, np.cumsum(split.steady))
+    usual = _weighted_pace(steps, seconds, 0)
+    since, belief = _newest_shift(split, steps, seconds)
+    pace = rival = usual
+    paces = _part_paces(steps, seconds, 0, steps[-1])
+    if since:
+        before = _weighted_pace(steps[: since + 1], seconds[: since + 1], 0)
+        after = _weighted_pace(steps, seconds, since)
+        pace = belief * after + (1 - belief) * before
+        rival = pace if belief == 1 else before if belief > 0.5 else (pace + after) / 2
+        paces = _part_paces(
+            steps, seconds, *((steps[since], steps[-1]) if belief == 1 else (0, steps[since]))
+        )
+    recurring, one_off = _stray_paces(split, float(steps[-1]))
+    if not 0 < pace < math.inf:
+        return None
+    error = math.hypot(
+        float(np.std(paces)), SMALLEST_ERROR * pace, recurring / 2, pace / (len(line) + 1) ** 2
+    )
+    noise = spread((split.steady - pace * line.steps)[-200:] / np.sqrt(line.steps[-200:]))
+    return Forecast(
+        view.newest_step, pace + recurring, error, noise, rival + recurring, one_off, split.schedules
+    )
+
+
+def _part_paces(steps: Floats, seconds: Floats, first: float, last: float, parts: int = _PARTS) -> Floats:
+    edges = np.linspace(first, last, parts + 1)
+    paces = np.diff(np.interp(edges, steps, seconds)) / np.diff(edges)
+    return np.where(np.isfinite(paces), paces, 0)
+
+
+def _weighted_pace(steps: Floats, seconds: Floats, since: int) -> float:
+    """The mean pace from row `since` on, later steps counting more."""
+    paces = _part_paces(steps, seconds, steps[since], steps[-1], 2 * _PARTS)
+    # A stretch far from the others was an episode, and is over.
+    usual, noise = median(paces), spread(paces)
+    reach = max(3 * noise, 0.02 * usual) if usual > 0 else math.inf
+    paces = np.clip(paces, usual - reach, usual + reach)
+    return float(np.average(paces, weights=np.arange(1, len(paces) + 1) ** RECENCY))
+
+
+def _newest_shift(split: TimeSplit, steps: Floats, seconds: Floats) -> tuple[int, float]:
+    """The row at which the speed last changed (0 if never), and from 0 to 1 how far to believe it lasts."""
+    since, first = 0, 0
+    for _ in range(4):
+        cut = _best_cut(steps[first:], seconds[first:])
+        if not cut:
+            break
+        since, first = first + cut, first + cut
+    if not since:
+        return 0, 0
+    line = split.line
+    logged = float(line.logged[since:].sum())
+    if line.attempt[max(since - 3, 0)] != line.attempt[min(since + 2, len(line) - 1)]:
+        return since, min(logged / RESUMED_STEPS, 1)
+    by_count = (logged - BLIP_STEPS) / (LASTING_STEPS - BLIP_STEPS)
+    share = (steps[-1] - steps[since]) / steps[-1]
+    by_length = max(share / LASTING_SHARE, (seconds[-1] - seconds[since]) / LASTING_SECONDS) * 2 - 1
+    # Back at the speed of most of the run, there is nothing new to believe.
+    after = (seconds[-1] - seconds[since]) / (steps[-1] - steps[since])
+    usual = median(_part_paces(steps, seconds, 0, steps[since]))
+    if abs(after - usual) < SMALLEST_SHIFT * usual:
+        return 0, 0
+    return since, float(min(max(min(by_count, by_length), 0), 1))
+
+
+def _best_cut(steps: Floats, seconds: Floats) -> int:
+    """The row that best parts two speeds, if they differ by more than the run's own wandering; else 0."""
+    if len(steps) < 9:
+        return 0
+    before, after = steps[3:-3] - steps[0], steps[-1] - steps[3:-3]
+    early, late = (seconds[3:-3] - seconds[0]) / before, (seconds[-1] - seconds[3:-3]) / after
+    scores = np.abs(late - early) * np.sqrt(before * after)
+    best = int(np.argmax(np.where(np.isfinite(scores), scores, 0)))
+    cut, shift = best + 3, abs(late[best] - early[best])
+    length = max(min(before[best], after[best]) / 2, (steps[-1] - steps[0]) / 256)
+    parts = [
+        _part_paces(steps, seconds, first, last, int(min(max((last - first) / length, 2), 256)))
+        for first, last in ((steps[0], steps[cut]), (steps[cut], steps[-1]))
+        if last > first
+    ]
+    if len(parts) < 2:
+        return 0
+    wander = spread(np.concatenate([paces - median(paces) for paces in parts]))
+    return cut if shift > max(SHIFT_SIGMAS * wander, SMALLEST_SHIFT * early[best]) else 0
+
+
+def _stray_paces(split: TimeSplit, steps: float) -> tuple[float, float]:
+    """Seconds a step in pauses with no schedule: those that keep coming, and what only the longest adds."""
+    sizes = np.sort(split.stray[split.stray > 0])
+    if not len(sizes):
+        return 0, 0
+    one_off = float(sizes[-1] - (sizes[-2] if len(sizes) > 1 else 0))
+    return (float(sizes.sum()) - one_off) / steps, one_off / steps

@@ -1,0 +1,101 @@
+"""Is it learning: the loss now, its trend and its stability."""
+
+import math
+
+import numpy as np
+
+from stepwatch.analytics.loss_curve import LossCurve, loss_ranks, loss_scale, loss_window, whole_curve
+from stepwatch.analytics.loss_episodes import divergence, recent_spikes
+from stepwatch.analytics.results import Direction
+from stepwatch.analytics.stats import blocks, figure, line_fit, mean, median, row_medians, spread, theil_sen
+from stepwatch.analytics.view import RunView, shared
+from stepwatch.data.table import Floats, Ints
+
+TREND_SIGMAS = 3.5
+TREND_PARTS = (
+    24  # The slope is tested on the medians of this many parts, since neighbours are not independent.
+)
+SMOOTHING_POINTS = 25
+STABILITY_MIN_POINTS = 5
+NOISE_PENALTY = 0.15  # The most that noise alone takes off: a noisy run can be perfectly healthy.
+DIVERGING_STABILITY = 0.4
+
+
+def average_loss(view: RunView) -> float | None:
+    if view.facts.loss_metric is None:
+        return None
+    losses = view.newest_of_each_rank(view.facts.loss_metric, loss_ranks(view))[1]
+    return figure(mean(losses)) if np.isfinite(losses).all() else None
+
+
+@shared
+def _window_curve(view: RunView) -> LossCurve:
+    return LossCurve.of(loss_window(view), loss_scale(view))
+
+
+def smoothed_loss(view: RunView) -> float | None:
+    """A robust line through the newest losses, read at the newest step."""
+    curve = _window_curve(view)
+    if not len(curve) or not np.isfinite(loss_window(view).mean[-1]):
+        return None
+    steps, losses = (
+        (curve.step - curve.step[-1])[-SMOOTHING_POINTS:].astype(float),
+        curve.loss[-SMOOTHING_POINTS:],
+    )
+    slope = (
+        theil_sen(steps, losses) if abs(trend_sigmas(curve.step[-len(steps) :], losses)) > TREND_SIGMAS else 0
+    )
+    return figure(np.clip(median(losses - slope * steps), losses.min(), losses.max()))
+
+
+@shared
+def loss_trend(view: RunView) -> float | None:
+    curve = _window_curve(view)
+    return figure(theil_sen((curve.step - curve.step[:1]).astype(float), curve.loss))
+
+
+def trend_sigmas(steps: Ints, values: Floats) -> float:
+    """The slope in units of its own uncertainty; 0 when there is none to tell."""
+    size = max(len(steps) // TREND_PARTS, 1)
+    skipped = len(steps) % size
+    x = row_medians(blocks((steps - steps[:1]).astype(float)[skipped:], size))
+    y = row_medians(blocks(values[skipped:], size))
+    if len(x) < 3 or not np.ptp(y) > 1e-12 * np.abs(y).max():
+        return 0.0
+    # Places in the order, so that a curve that bends or explodes is no less certain than a line.
+    ordered = np.sort(y)
+    places = (np.searchsorted(ordered, y, "left") + np.searchsorted(ordered, y, "right")) / 2
+    slope, error = line_fit(x, places)
+    sigmas = slope / max(error, 1e-300) if math.isfinite(slope) else 0.0
+    # A few points fall in order by chance.
+    return math.copysign(min(abs(sigmas), float(len(x) - 1)), sigmas)
+
+
+def loss_direction(view: RunView) -> Direction | None:
+    if loss_trend(view) is None:
+        return None
+    window, whole = _window_curve(view), whole_curve(view)
+    sigmas = trend_sigmas(window.step, window.loss)
+    for share in (1 / 64, 1 / 16, 1 / 4):
+        newest = slice(len(whole) - int(len(whole) * share), None)
+        longer = len(whole.step[newest]) > 2 and whole.step[newest][0] < window.step[0]
+        if abs(sigmas) <= TREND_SIGMAS and longer:
+            sigmas = trend_sigmas(whole.step[newest], whole.loss[newest])
+    return "flat" if abs(sigmas) <= TREND_SIGMAS else "rising" if sigmas > 0 else "falling"
+
+
+def training_stability(view: RunView) -> float | None:
+    rows, curve = loss_window(view), _window_curve(view)
+    if (rows.finite < rows.count).any():
+        return 0.0
+    if len(curve) < STABILITY_MIN_POINTS:
+        return None
+    noise = spread(np.diff(curve.height)) / math.sqrt(2)
+    score = 1 - NOISE_PENALTY * noise / (noise + 0.2)
+    for spike in recent_spikes(view):
+        if spike.last_step >= curve.step[0]:
+            size = spike.height / (spike.height + 0.5)
+            score *= 1 - size * (0.45 if spike.recovered else 0.8)
+    if (diverged := divergence(view)) is not None:
+        score = min(score, DIVERGING_STABILITY / (1 + diverged.height))
+    return figure(score)

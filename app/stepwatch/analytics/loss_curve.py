@@ -1,0 +1,140 @@
+"""The training loss averaged over ranks, on a scale where its rises compare across runs."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from stepwatch.analytics.stats import blocks, median, quantile, rolling_median, row_means, row_medians
+from stepwatch.analytics.view import RunView, shared
+from stepwatch.data.buckets import Buckets
+from stepwatch.data.table import Floats, Ints
+
+BLOCK = 8
+NEGLIGIBLE_SHARE = 0.02  # Movement below this share of the early loss is movement around zero.
+_LARGEST = 1e100
+
+
+@dataclass(frozen=True)
+class Scale:
+    """Maps a loss to a height, on which 0.1 is a rise of about 10% whatever the loss's size or sign."""
+
+    logarithmic: bool
+    unit: float
+
+    @classmethod
+    def of(cls, losses: Floats) -> "Scale":
+        losses = np.clip(losses, -_LARGEST, _LARGEST)
+        early = losses[: max(10, len(losses) // 10)]
+        if not len(losses) or losses.min() >= 0:
+            return cls(True, NEGLIGIBLE_SHARE * median(early) or 1e-12)
+        # A loss that may be negative has no natural zero: its size or its fall so far is the measure.
+        low = quantile(losses, 0.1)
+        return cls(False, max(abs(median(early)), abs(low), median(early[:10]) - low) or 1.0)
+
+    def heights(self, losses: Floats) -> Floats:
+        losses = np.clip(losses, -_LARGEST, _LARGEST)
+        if self.logarithmic:
+            return np.log(np.maximum(losses, 0) + self.unit)
+        return np.clip(losses / self.unit, -_LARGEST, _LARGEST)
+
+
+@dataclass(frozen=True)
+class LossCurve:
+    """Finite losses only."""
+
+    step: Ints
+    loss: Floats
+    height: Floats
+
+    @classmethod
+    def of(cls, rows: Buckets, scale: Scale) -> "LossCurve":
+        rows = rows[np.isfinite(rows.mean)]
+        return cls(rows.first_step, rows.mean, scale.heights(rows.mean))
+
+    def __len__(self) -> int:
+        return len(self.step)
+
+    @cached_property
+    def _levels(self) -> Floats:
+        return row_medians(blocks(self.height, BLOCK))
+
+    def _as_of_the_block_before(self, values: Floats) -> Floats:
+        return np.repeat(np.append(np.nan, values[:-1]), BLOCK)[: len(self)]
+
+    @cached_property
+    def baseline(self) -> Floats:
+        """For each point, the usual height just before it."""
+        return self._as_of_the_block_before(rolling_median(self._levels, 2))
+
+    @cached_property
+    def noise(self) -> Floats:
+        """For each point, the standard deviation before it: scatter from step to step, and slower wander."""
+        moves = np.abs(np.diff(self.height, prepend=np.nan))
+        scatter = rolling_median(row_means(blocks(moves, BLOCK)), 15) * math.sqrt(math.pi) / 2
+        wander = rolling_median(np.abs(np.diff(self._levels, prepend=np.nan)), 15)
+        return self._as_of_the_block_before(np.hypot(scatter, np.nan_to_num(wander)))
+
+
+@shared
+def loss_ranks(view: RunView) -> Ints | None:
+    """The last stage's ranks, if other stages log a placeholder for the loss too; else None."""
+    stages = {rank.rank: rank.stage for rank in view.ranks if rank.stage is not None}
+    if len(set(stages.values())) < 2 or view.facts.loss_metric is None:
+        return None
+    final = max(stages.values())
+    last = np.array([rank for rank, stage in stages.items() if stage == final], np.int64)
+    counted = np.isin(view.tail(view.facts.loss_metric, min(8, view.window)).rank, last)
+    return None if counted.all() else last
+
+
+def loss_rank(view: RunView) -> int | None:
+    """The rank that stands for the last stage over the whole run, where the mean over all ranks cannot."""
+    ranks = loss_ranks(view)
+    return None if ranks is None else int(ranks[0])
+
+
+@shared
+def loss_history(view: RunView) -> Buckets:
+    name = view.facts.loss_metric
+    return Buckets.empty() if name is None else view.history(name, loss_rank(view)).across_attempts(0)
+
+
+@shared
+def loss_overview(view: RunView) -> Buckets:
+    """The whole run in buckets of one size."""
+    if view.facts.loss_metric is None:
+        return Buckets.empty()
+    rows, level = view.overview(view.facts.loss_metric, loss_rank(view))
+    return rows.across_attempts(level)
+
+
+@shared
+def loss_window(view: RunView) -> Buckets:
+    """The newest `window` steps that logged a loss."""
+    name, ranks = view.facts.loss_metric, loss_ranks(view)
+    rows = loss_history(view)[-view.window :]
+    if name is None or (ranks is None and (rows.steps == 1).all()):
+        return rows
+    points = view.tail(name, view.window)
+    return Buckets.of(points if ranks is None else points[np.isin(points.rank, ranks)]).across_attempts(0)
+
+
+@shared
+def loss_scale(view: RunView) -> Scale:
+    losses = loss_overview(view).mean
+    return Scale.of(losses[np.isfinite(losses)])
+
+
+@shared
+def recent_curve(view: RunView) -> LossCurve:
+    """Step for step: the whole of a short run, the newest part of a long one."""
+    rows = loss_history(view)
+    return LossCurve.of(rows[int(np.flatnonzero(rows.steps > 1).max(initial=-1)) + 1 :], loss_scale(view))
+
+
+@shared
+def whole_curve(view: RunView) -> LossCurve:
+    whole = loss_overview(view)
+    return recent_curve(view) if (whole.steps == 1).all() else LossCurve.of(whole, loss_scale(view))

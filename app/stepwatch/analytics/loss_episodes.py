@@ -1,0 +1,214 @@
+"""Rises of the loss: spikes that come back, and divergence that does not."""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from stepwatch.analytics.loss_curve import (
+    BLOCK,
+    LossCurve,
+    loss_overview,
+    loss_rank,
+    loss_scale,
+    recent_curve,
+    whole_curve,
+)
+from stepwatch.analytics.stats import (
+    blocks,
+    median,
+    quantile,
+    rolling_median,
+    row_medians,
+    row_minima,
+    spread,
+)
+from stepwatch.analytics.view import RECENT_STEPS, RunView, shared
+from stepwatch.data.table import Floats
+
+# A hard batch raises the loss for a step or two; damaged weights keep it up.
+SUSTAINED_POINTS = 4
+SUSTAINED_SIGMAS = 5
+SUSTAINED_PEAK_SIGMAS = 9
+SUSTAINED_RISE = 0.1
+LONE_SIGMAS = 10
+LONE_RISE = math.log(2.2)  # Healthy runs have hard batches that nearly double the loss.
+LONE_OVER_TAIL = 2  # Times the rise that one point in a hundred of this run reaches.
+RECOVERED_SHARE = 0.2  # A spike is over when this share of its rise, or only noise, is left.
+DIVERGED_RISE = 0.15
+DIVERGED_SIGMAS = 6
+DIVERGED_POINTS = 40  # Until then a jump is a spike that has not come back yet.
+RECOVERING_SHARE = 0.3  # Of what is left of the rise, regained over its newer half.
+MOST_SPIKES = 50
+_MOST_ZOOMS = 6
+_WARM_UP_POINTS = 2 * BLOCK
+
+
+@dataclass(frozen=True)
+class Rise:
+    first_step: int
+    last_step: int
+    peak_step: int
+    before: float  # Losses.
+    peak: float
+    latest: float
+    height: float  # Of the peak for a spike, of the newest level for divergence.
+    sigmas: float
+    recovered: bool
+
+
+def find_spikes(curve: LossCurve) -> list[Rise]:
+    if len(curve) <= _WARM_UP_POINTS:
+        return []
+    rise, noise = curve.height - curve.baseline, np.maximum(curve.noise, 1e-6)
+    rise[:_WARM_UP_POINTS] = 0
+    ahead = np.lib.stride_tricks.sliding_window_view(
+        np.append(curve.height, np.full(SUSTAINED_POINTS - 1, -np.inf)), SUSTAINED_POINTS
+    )
+    held = row_minima(ahead) - curve.baseline
+    sustained = (held > SUSTAINED_SIGMAS * noise) & (
+        rise > np.maximum(SUSTAINED_PEAK_SIGMAS * noise, SUSTAINED_RISE)
+    )
+    lone = rise > np.maximum(LONE_SIGMAS * noise, LONE_RISE)
+    if lone.any():
+        lone &= rise > LONE_OVER_TAIL * _tail_of_brief_rises(rise, held, noise)
+    seeds = np.flatnonzero(sustained | lone)
+    spikes: list[Rise] = []
+    while len(seeds) and len(spikes) < MOST_SPIKES:
+        spike, stop = _follow(curve, int(seeds[0]), float(noise[seeds[0]]))
+        spikes.append(spike)
+        seeds = seeds[seeds >= stop]
+    return spikes
+
+
+def _tail_of_brief_rises(rise: Floats, held: Floats, noise: Floats) -> float:
+    """What hard batches do to this run. The few largest are left out, so that they cannot excuse themselves."""
+    brief = np.sort(rise[(held < SUSTAINED_SIGMAS * noise) & ~np.roll(rise > SUSTAINED_SIGMAS * noise, 1)])
+    return float(brief[-max(len(brief) // 100, 6)]) if len(brief) >= 6 else 0.0
+
+
+def _follow(curve: LossCurve, seed: int, noise: float) -> tuple[Rise, int]:
+    """The spike around `seed`, and the first point after it."""
+    base = float(curve.baseline[seed])
+    start = seed
+    while seed - start < 2 * BLOCK and start > 0 and curve.height[start - 1] > base + 3 * noise + 0.01:
+        start -= 1
+    rise = curve.height[seed:] - base
+    back = rise <= np.maximum(2 * noise, RECOVERED_SHARE * np.maximum.accumulate(rise))
+    settled = np.flatnonzero(
+        np.convolve(back, np.ones(SUSTAINED_POINTS))[SUSTAINED_POINTS - 1 :] == SUSTAINED_POINTS
+    )
+    stop = seed + int(settled[0]) if len(settled) else len(curve)
+    peak = seed + int(np.argmax(curve.height[seed:stop]))
+    height = float(curve.height[peak]) - base
+    before = median(curve.loss[max(start - 2 * BLOCK, 0) : max(start, 1)])
+    steps = (int(curve.step[place]) for place in (start, stop - 1, peak))
+    losses = before, float(curve.loss[peak]), float(curve.loss[min(stop, len(curve) - 1)])
+    return Rise(*steps, *losses, height, height / noise, bool(len(settled))), stop  # type: ignore[call-arg]
+
+
+def find_divergence(curve: LossCurve) -> Rise | None:
+    """A newest level well above the run's best, that is not on its way back."""
+    size = min(max(len(curve) // 12, 2), 2 * BLOCK)
+    if len(curve) < 5 * size:
+        return None
+    skipped = len(curve) % size  # So that the last block is full.
+    levels = row_medians(blocks(curve.height[skipped:], size))
+    settled = rolling_median(levels, 2)
+    settled[0] = settled[1]
+    best = len(settled) - 1 - int(np.argmin(settled[::-1]))
+    height = float(min(levels[-1], median(curve.height[-max(size // 4, 3) :])) - settled[best])
+    if height < DIVERGED_RISE:
+        return None
+    nearby = slice(max(best - 16, 0), max(best + 1, 4))
+    scatter = spread(np.diff(curve.height[skipped:][nearby.start * size : nearby.stop * size])) / math.sqrt(2)
+    noise = max(spread(np.diff(levels[nearby])), 1.25 * scatter / math.sqrt(size), 1e-6)
+    if height < DIVERGED_SIGMAS * noise:
+        return None
+    # It began after the last point that was still at the old level.
+    usual = max(float(settled[best]), median(levels[nearby][-5:]))
+    near = usual + max(2 * noise, min(0.1 * height, 0.05))
+    block = int(np.flatnonzero(levels[:-1] <= near).max(initial=min(best, len(levels) - 2)))
+    around = curve.height[skipped + block * size : skipped + (block + 2) * size]
+    start = skipped + block * size + int(np.argmin(np.append(0, np.cumsum(np.sign(around - near - scatter)))))
+    start = min(start, len(curve) - 1)
+    since = curve.height[start:]
+    third = max(len(since) // 3, 1)
+    regained = median(since[third : 2 * third]) - median(since[-third:])
+    climbing = (
+        len(since) >= 9
+        and median(since[:third]) + noise < median(since[third:-third]) < median(since[-third:]) - noise
+    )
+    if regained > RECOVERING_SHARE * height or (len(since) < DIVERGED_POINTS and not climbing):
+        return None
+    peak = start + int(np.argmax(since))
+    before = median(curve.loss[max(start - 2 * size, 0) : max(start, 1)])
+    steps = (int(curve.step[place]) for place in (start, -1, peak))
+    losses = before, float(curve.loss[peak]), median(curve.loss[-size:])
+    return Rise(*steps, *losses, height, height / noise, False)  # type: ignore[call-arg]
+
+
+def _zoom(view: RunView, first_step: int, last_step: int) -> LossCurve:
+    """The loss around the highest point of a range, step for step."""
+    name = view.facts.loss_metric or ""
+    for _ in range(4):
+        rows, level = view.buckets(name, RECENT_STEPS, first_step, last_step, loss_rank(view))
+        if level == 0 or not np.isfinite(rows.max).any():
+            break
+        peak = int(np.nanargmax(rows.max))
+        reach = max(1, RECENT_STEPS // 4 // int(rows.steps[peak]))
+        first_step = int(rows.first_step[max(peak - reach, 0)])
+        last_step = int(rows.last_step[min(peak + reach, len(rows) - 1)])
+    return LossCurve.of(rows.across_attempts(level), loss_scale(view))
+
+
+def _older_spikes(view: RunView, before_step: int) -> list[Rise]:
+    """Buckets hide a spike in their means but not in their maxima: the highest are read step for step."""
+    rows = loss_overview(view)
+    rows = rows[np.isfinite(rows.max)]
+    tops = loss_scale(view).heights(rows.max)
+    rise = tops - rolling_median(tops, 15)
+    ordinary = max(SUSTAINED_RISE / 2, 3 * spread(rise), quantile(rise, 0.9))
+    rise = np.where((rise > ordinary) & (rows.first_step < before_step), rise, 0)
+    spikes: list[Rise] = []
+    for _ in range(_MOST_ZOOMS):
+        if not rise.any():
+            break
+        peak = int(np.argmax(rise))
+        reach = max(1, RECENT_STEPS // 4 // int(rows.steps[peak]))
+        near = slice(max(peak - reach, 0), peak + reach + 1)
+        curve = _zoom(view, int(rows.first_step[near][0]), int(rows.last_step[near][-1]))
+        spikes += find_spikes(curve)
+        rise[max(peak - reach // 2, 0) : peak + reach // 2 + 1] = 0
+    return spikes
+
+
+@shared
+def divergence(view: RunView) -> Rise | None:
+    recent, whole = recent_curve(view), whole_curve(view)
+    found = find_divergence(recent)
+    if whole is recent or (longer := find_divergence(whole)) is None or not len(recent):
+        return found
+    if found is not None and longer.first_step >= recent.step[0]:
+        return found
+    return replace(longer, last_step=int(recent.step[-1]))
+
+
+@shared
+def recent_spikes(view: RunView) -> list[Rise]:
+    return find_spikes(recent_curve(view))
+
+
+def spikes(view: RunView) -> list[Rise]:
+    """Over the whole run, oldest first, without those that are part of a divergence."""
+    recent, whole = recent_curve(view), whole_curve(view)
+    found = list(recent_spikes(view))
+    if whole is not recent and len(recent):
+        settled = int(recent.step[min(16 * BLOCK, len(recent) - 1)])
+        older = _older_spikes(view, settled) + find_spikes(whole)
+        for spike in older:
+            if not any(spike.first_step <= s.last_step and s.first_step <= spike.last_step for s in found):
+                found.append(replace(spike, recovered=spike.recovered or spike.last_step < settled))
+    diverged = divergence(view)
+    kept = [spike for spike in found if diverged is None or spike.last_step < diverged.first_step]
+    return sorted(kept, key=lambda spike: spike.first_step)

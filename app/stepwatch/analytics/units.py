@@ -1,0 +1,86 @@
+"""Figures in words that a person reads at a glance."""
+
+import math
+from collections.abc import Sequence
+
+MISSING = "–"
+
+# NVML's clock event reasons that hold a GPU back. Idle and the clock settings do not.
+THROTTLE_REASONS = {
+    0x4: "its power cap",
+    0x8: "a hardware slowdown",
+    0x20: "heat",
+    0x40: "heat",
+    0x80: "an external power brake",
+}
+
+
+def number(value: float | None, digits: int = 4) -> str:
+    """2.314, 0.00012, 1,234 or 1.2e+09."""
+    if value is None:
+        return MISSING
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e7 else f"{value:.{digits}g}"
+
+
+def compact(value: float | None) -> str:
+    """987, 1.2k, 34M or 5.6B."""
+    if value is None:
+        return MISSING
+    for suffix in ("", "k", "M", "B", "T"):
+        if abs(value) < 999.5:
+            return f"{value:.{2 if suffix and abs(value) < 9.95 else 3}g}{suffix}"
+        value /= 1000
+    return f"{value * 1e15:.1e}"
+
+
+def duration(seconds: float | None) -> str:
+    """250 ms, 42 s, 5 min 3 s, 3 h 12 min or 2 d 4 h."""
+    if seconds is None or not math.isfinite(seconds):
+        return MISSING
+    if seconds < 0:
+        return f"-{duration(-seconds)}"
+    if 0 < seconds < 0.9995:
+        return f"{seconds * 1000:.3g} ms" if seconds >= 0.001 else f"{seconds * 1e6:.3g} µs"
+    if seconds < 59.5:
+        return f"{seconds:.{3 if seconds < 10 else 2}g} s"
+    for large, small, unit, per_large, limit in (("min", "s", 1, 60, 60), ("h", "min", 60, 60, 24)):
+        whole, rest = divmod(round(seconds / unit), per_large)
+        if whole < limit:
+            return f"{whole} {large} {rest} {small}" if rest else f"{whole} {large}"
+    days, hours = divmod(round(seconds / 3600), 24)
+    return f"{days} d {hours} h" if hours and days < 100 else f"{number(days)} d"
+
+
+def size(byte_count: float | None) -> str:
+    """512 B, 1.5 MiB or 71 GiB."""
+    if byte_count is None:
+        return MISSING
+    for unit in ("B", "KiB", "MiB", "GiB", "TiB", "PiB"):
+        if abs(byte_count) < 1023.5 or unit == "PiB":
+            break
+        byte_count /= 1024
+    return f"{byte_count:.2g} {unit}" if abs(byte_count) < 9.95 else f"{number(round(byte_count, 0))} {unit}"
+
+
+def percent(share: float | None) -> str:
+    """31%, 4.5% or 99.7%: never 0% or 100% for a share that is not."""
+    if share is None:
+        return MISSING
+    value = 100 * share
+    if 99.5 <= value < 100:
+        return f"{min(value, 99.9):.1f}%"
+    return f"{value:.2g}%" if abs(value) < 9.95 else f"{number(round(value, 0))}%"
+
+
+def listed(words: Sequence[object], most: int = 4) -> str:
+    """`a`, `a and b`, or `a, b, c and 5 more`."""
+    shown = [str(word) for word in words[: most if len(words) <= most else most - 1]]
+    if len(shown) < len(words):
+        shown.append(f"{len(words) - len(shown):,} more")
+    return " and ".join(filter(None, [", ".join(shown[:-1]), *shown[-1:]]))
+
+
+def throttle_reasons(mask: float | None) -> list[str]:
+    """What holds a GPU back, from NVML's bit mask, worded to follow "held back by"."""
+    bits = int(mask) if mask is not None and math.isfinite(mask) and mask > 0 else 0
+    return list(dict.fromkeys(words for bit, words in THROTTLE_REASONS.items() if bits & bit))

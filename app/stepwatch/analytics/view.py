@@ -1,0 +1,243 @@
+"""One run as of one step, with every read and shared result kept for the length of a call."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property, wraps
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+import numpy as np
+
+from stepwatch.analytics.stats import Groups, figure, median
+from stepwatch.contract.limits import MAX_STEP
+from stepwatch.data.buckets import Buckets
+from stepwatch.data.points import Points
+from stepwatch.data.run import Attempt, Gpu, Rank, RunReader
+from stepwatch.data.table import Floats, Ints
+
+DEFAULT_WINDOW = 200
+SPEED_SECONDS = 15 * 60
+SPEED_MIN_STEPS = 5
+OVERVIEW_BUCKETS = 4096
+RECENT_STEPS = 2048  # A long run's history is step for step over this many.
+_FEW_STEPS = 8  # Ranks send batches at different moments, so their newest steps differ by about this.
+_MOST_CLOCK_CANDIDATES = 6
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def shared(function: Callable[Concatenate["RunView", P], T]) -> Callable[Concatenate["RunView", P], T]:
+    """Computes a function of a view once for each set of arguments."""
+
+    @wraps(function)
+    def remembered(view: "RunView", /, *args: P.args, **named: P.kwargs) -> T:
+        key = (function, args, *named.items())
+        if key not in view.memory:
+            view.memory[key] = function(view, *args, **named)
+        return view.memory[key]
+
+    return remembered
+
+
+class RunView:
+    def __init__(self, reader: RunReader, window: int = DEFAULT_WINDOW, at_step: int | None = None) -> None:
+        self.reader, self.facts, self.window = reader, reader.facts, max(1, window)
+        self.config, self.plan = self.facts.config, self.facts.config.plan
+        self.replayed = at_step is not None
+        self.last_step = MAX_STEP if at_step is None else at_step
+        self.status = "running" if self.replayed else self.facts.status
+        self.memory: dict[Any, Any] = {}
+
+    def has(self, metric: str | None) -> bool:
+        return metric in self.facts.metrics
+
+    @shared
+    def buckets(
+        self, metric: str, most: int, first_step: int, last_step: int, rank: int | None = None
+    ) -> tuple[Buckets, int]:
+        last_step = min(last_step, self.last_step)
+        if not self.has(metric) or first_step > last_step:
+            return Buckets.empty(), 0
+        return self.reader.kept.buckets(metric, most, max(first_step, 0), last_step, rank)
+
+    def overview(self, metric: str, rank: int | None = None) -> tuple[Buckets, int]:
+        return self.buckets(metric, OVERVIEW_BUCKETS, 0, MAX_STEP, rank)
+
+    @shared
+    def history(self, metric: str, rank: int | None = None) -> Buckets:
+        """The whole run, in buckets where it is long, and its newest steps one by one."""
+        rows, level = self.overview(metric, rank)
+        for _ in range(2):  # A second pass when even the newest bucket holds too many steps.
+            if level == 0:
+                break
+            newer = np.cumsum(rows.steps[::-1])[::-1]
+            cut = min(int(np.searchsorted(-newer, -RECENT_STEPS)), len(rows) - 1)
+            if newer[cut] < RECENT_STEPS // 2:
+                cut = max(cut - 1, 0)
+            first = int(rows.first_step[cut]) >> level << level
+            recent, level = self.buckets(metric, OVERVIEW_BUCKETS, first, MAX_STEP, rank)
+            rows = Buckets.concat([rows[rows.last_step < first], recent])
+        return rows
+
+    @shared
+    def tail(self, metric: str, steps: int) -> Points:
+        return self.reader.kept.tail(metric, steps, self.last_step) if self.has(metric) else Points.empty()
+
+    @shared
+    def points(self, metric: str, first_step: int, last_step: int) -> Points:
+        """Exact values. A range inside the window costs no further read."""
+        last_step = min(last_step, self.last_step)
+        if not self.has(metric) or first_step > last_step:
+            return Points.empty()
+        if first_step >= self.window_start and (first_step, last_step) != (self.window_start, self.last_step):
+            return self.in_window(metric).between(first_step, last_step)
+        return self.reader.kept.points(metric, first_step, last_step)
+
+    def in_window(self, metric: str) -> Points:
+        return self.points(metric, self.window_start, self.last_step)
+
+    @shared
+    def window_steps(self, metric: str) -> Buckets:
+        """The window step for step, across ranks."""
+        most = self.window + RECENT_STEPS
+        if metric == self.clock_metric:
+            rows = self.history(metric)
+            rows = rows[rows.last_step >= self.window_start]
+            if (rows.steps == 1).all():
+                return rows.across_attempts(0)
+        rows, level = self.buckets(metric, most, self.window_start, MAX_STEP)
+        return rows.across_attempts(level)
+
+    def newest_of_each_rank(self, metric: str, among: Ints | None = None) -> tuple[Ints, Floats]:
+        """The ranks of the newest attempt that logged `metric` in its window, and their newest values."""
+        expected = len(self.ranks) if among is None else len(among)
+        for steps in (min(_FEW_STEPS, self.window), self.window):
+            points = self.tail(metric, steps)
+            if among is not None:
+                points = points[np.isin(points.rank, among)]
+            if len(points) and np.ptp(points.attempt):
+                points = points[points.attempt == points.attempt[-1]]
+            groups = Groups.of(points.rank)
+            if len(groups.keys) >= expected:
+                break
+        return groups.keys, points.value[groups.first_and_last_rows()[1]]
+
+    @cached_property
+    def clock_metric(self) -> str | None:
+        """The metric whose steps and times stand for the run's: the most often logged of the usual ones."""
+        names = [name for name in ("step_time", self.facts.loss_metric) if name and self.has(name)]
+        names = names or [name for name in ("samples", "tokens") if self.has(name)]
+        names = names or sorted(self.facts.metrics)[:_MOST_CLOCK_CANDIDATES]
+        logged = {name: int(self.overview(name)[0].steps.sum()) for name in names}
+        # A rival must be clearly denser, so that one batch in flight does not switch the clock.
+        return next((name for name in names if logged[name] > 0.9 * max(logged.values())), None)
+
+    @cached_property
+    def clock(self) -> Buckets:
+        return Buckets.empty() if self.clock_metric is None else self.history(self.clock_metric)
+
+    @cached_property
+    def newest_step(self) -> int | None:
+        names = {self.clock_metric, self.facts.loss_metric, "step_time"}
+        overviews = [self.overview(name)[0] for name in names if name]
+        return max((int(rows.last_step.max()) for rows in overviews if len(rows)), default=None)
+
+    @cached_property
+    def newest_time(self) -> float | None:
+        return figure(self.clock.last_time[-1]) if len(self.clock) else None
+
+    @cached_property
+    def origin(self) -> int:
+        """The number of the run's first step: 0 if it counts from 0, else 1."""
+        return 0 if len(self.clock) and self.clock.first_step.min() == 0 else 1
+
+    @cached_property
+    def steps_done(self) -> int | None:
+        return None if self.newest_step is None else self.newest_step + 1 - self.origin
+
+    @cached_property
+    def spacing(self) -> int:
+        """Steps from one logged step to the next."""
+        gaps = np.diff(self.clock.last_step[-DEFAULT_WINDOW:]).astype(float)
+        return max(1, int(median(gaps))) if len(gaps) else 1
+
+    @cached_property
+    def window_start(self) -> int:
+        rows = self.clock[-self.window :]
+        if self.clock_metric is None or not len(rows):
+            return 0
+        if (rows.steps == 1).all():
+            return int(rows.first_step.min())
+        return int(self.tail(self.clock_metric, self.window).step[0])
+
+    @cached_property
+    def speed_start(self) -> int:
+        """The first step that speed figures use."""
+        if self.clock_metric is None or self.newest_time is None:
+            return self.window_start
+        rows = self.window_steps(self.clock_metric)
+        too_old = np.flatnonzero(rows.first_time < self.newest_time - SPEED_SECONDS)
+        first = min(too_old[-1] + 1, len(rows) - SPEED_MIN_STEPS) if len(too_old) else 0
+        return int(rows.first_step[max(first, 0)])
+
+    def time_of(self, step: int) -> float | None:
+        """When a step ended; between logged steps, by interpolation."""
+        rows = self.clock
+        if not len(rows):
+            return None
+        row = min(int(np.searchsorted(np.maximum.accumulate(rows.last_step), step)), len(rows) - 1)
+        first, last = int(rows.first_step[row]), int(rows.last_step[row])
+        share = min(max((step - first) / (last - first), 0), 1) if last > first else 0
+        time = figure(rows.first_time[row] + share * (rows.last_time[row] - rows.first_time[row]))
+        return None if time is None else round(time, 3)
+
+    def attempt_of(self, step: int) -> int:
+        rows = self.clock
+        earlier = np.flatnonzero(rows.first_step <= step)
+        return int(rows.attempt[earlier[-1] if len(earlier) else 0]) if len(rows) else self.attempt
+
+    @cached_property
+    def attempts(self) -> Sequence[Attempt]:
+        if not self.replayed:
+            return self.facts.attempts
+        newest = int(self.clock.attempt.max(initial=-1))
+        return [attempt for attempt in self.facts.attempts if attempt.attempt <= newest]
+
+    @cached_property
+    def attempt(self) -> int:
+        return self.attempts[-1].attempt if self.attempts else 0
+
+    @cached_property
+    def ranks_by_attempt(self) -> dict[int, dict[int, Rank]]:
+        found: dict[int, dict[int, Rank]] = {}
+        for rank in self.reader.ranks():
+            found.setdefault(rank.attempt, {})[rank.rank] = rank
+        return found
+
+    @cached_property
+    def ranks(self) -> list[Rank]:
+        """Those of the newest attempt."""
+        return list(self.ranks_by_attempt.get(self.attempt, {}).values())
+
+    @cached_property
+    def declared_workers(self) -> int:
+        return self.config.distributed.num_workers if self.config.distributed else 1
+
+    @cached_property
+    def workers(self) -> int:
+        return max(self.declared_workers, len(self.ranks))
+
+    @cached_property
+    def gpus(self) -> Sequence[Gpu]:
+        return self.reader.gpus()
+
+
+@contextmanager
+def viewing(reader: RunReader, window: int = DEFAULT_WINDOW, at_step: int | None = None) -> Iterator[RunView]:
+    view = RunView(reader, window, at_step)
+    try:
+        with np.errstate(all="ignore"):
+            yield view
+    finally:
+        # Some results point back at the view, and would hold its arrays until the next full collection.
+        view.memory.clear()
