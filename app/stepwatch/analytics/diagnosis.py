@@ -22,8 +22,7 @@ def diagnosis(view: RunView) -> Diagnosis:
         ]
     findings = worst_first(findings)
     worst = findings[0] if findings and findings[0].active else None
-    broken = view.status in ("failed", "lost", "stalled")
-    severity = "critical" if broken else worst.severity if worst else "ok"
+    severity = "critical" if view.status in ("failed", "lost") else worst.severity if worst else "ok"
     return Diagnosis(_verdict(view, findings), severity, findings)
 
 
@@ -64,7 +63,4 @@ def _ending(view: RunView) -> str | None:
         lines = (attempt.error or "").strip().splitlines() if attempt else []
         cause = lines[-1].strip()[:_LONGEST_ERROR].rstrip(".") if lines else ""
         return f"Failed {at}{who}" + (f": {cause}" if cause else "")
-    if view.status == "lost":
-        silence = view.facts.now - (view.facts.last_seen or view.facts.now)
-        return f"Lost {at}: nothing has arrived" + (f" for {duration(silence)}" if silence > 0 else "")
     return f"{view.status.capitalize()} {at}" if view.status in ("finished", "preempted") else None

@@ -16,7 +16,14 @@ SEVERITY_ORDER = {"ok": 0, "info": 1, "warning": 2, "critical": 3}
 
 # Kinds that describe the present and leave no trace in the logged values.
 LIVE_KINDS = frozenset(
-    {"stalled", "rank_lost", "deadline_at_risk", "clipping_saturated", "staleness_exceeded"}
+    {
+        "stalled",
+        "rank_lost",
+        "deadline_at_risk",
+        "memory_pressure",
+        "clipping_saturated",
+        "staleness_exceeded",
+    }
 )
 _MOST_REMEMBERED = 50
 

@@ -11,7 +11,6 @@ from stepwatch.data.buckets import RankBuckets
 from stepwatch.data.table import Floats, Ints
 
 GPU_COLUMNS = 64
-RECENT_SECONDS = 300
 _MOST_EXACT_READINGS = 50_000
 _JOULES_IN_KWH = 3.6e6
 

@@ -53,6 +53,7 @@ class Cells:
 
     mean: Floats
     min: Floats
+    max: Floats
     count: Floats
 
 
@@ -93,9 +94,11 @@ class Grid:
             and np.array_equal(rows.first_step, source.first_step)
         ):
             means = durations(rows.mean).reshape(shape)
-            lows = durations(rows.min).reshape(shape) if self.level else means
-            return Cells(means, lows, rows.finite.reshape(shape).astype(float))
-        cells = np.full((3, *shape), np.nan)
+            lows, highs = (
+                durations(ends).reshape(shape) if self.level else means for ends in (rows.min, rows.max)
+            )
+            return Cells(means, lows, highs, rows.finite.reshape(shape).astype(float))
+        cells = np.full((4, *shape), np.nan)
         if len(rows) and cells.size:
             starts = group_starts(rows.first_step, rows.attempt)
             known = {
@@ -107,7 +110,7 @@ class Grid:
             column = np.minimum(np.searchsorted(self.ranks, rows.rank), shape[1] - 1)
             fits = (row >= 0) & (self.ranks[column] == rows.rank)
             for matrix, values in zip(
-                cells, (durations(rows.mean), durations(rows.min), rows.finite), strict=True
+                cells, (*map(durations, (rows.mean, rows.min, rows.max)), rows.finite), strict=True
             ):
                 matrix[row[fits], column[fits]] = values[fits]
         return Cells(*cells)

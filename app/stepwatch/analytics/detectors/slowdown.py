@@ -1,0 +1,112 @@
+"""Steps take longer than they used to, and no other finding says why."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from stepwatch.analytics.findings import Finding, finding
+from stepwatch.analytics.pauses import time_split
+from stepwatch.analytics.stats import heaviest_stretch, mean, median, rolling_median, spread, stretches
+from stepwatch.analytics.throughput import amount_per_step
+from stepwatch.analytics.timeline import values_at
+from stepwatch.analytics.units import duration, percent
+from stepwatch.analytics.view import RunView
+from stepwatch.analytics.work_history import seconds_lost
+from stepwatch.contract.metrics import PHASE_METRICS
+from stepwatch.data.table import Floats
+
+NOTICED_SLOWDOWN = 1.05
+WARNED_SLOWDOWN = 1.08
+SIGMAS = 4
+BLOCK_ROWS = 8
+FEWEST_BLOCKS = 4
+MOST_FINDINGS = 5
+_MOST_BLOCKS = 256
+
+
+def detect(view: RunView, causes: Sequence[Finding] = ()) -> list[Finding]:
+    split = time_split(view)
+    line = split.line
+    size = max(BLOCK_ROWS, len(line) // _MOST_BLOCKS)
+    if len(line) < 2 * FEWEST_BLOCKS * size:
+        return []
+    starts = np.arange(len(line) % size, len(line), size)
+    paces = np.log(np.add.reduceat(split.steady, starts) / np.add.reduceat(line.steps, starts))
+    levels = rolling_median(paces, FEWEST_BLOCKS)
+    levels[: FEWEST_BLOCKS - 1] = np.nan
+    noise = spread(np.diff(paces)) / np.sqrt(2)
+    best = np.fmin.accumulate(np.where(np.isfinite(levels), levels, np.nan))
+    slow = rolling_median(paces, 1, 1) - best > max(np.log(NOTICED_SLOWDOWN), SIGMAS * noise)
+    found = []
+    for start, stop in stretches(slow, bridge=2)[::-1]:
+        if slow[start:stop].sum() < FEWEST_BLOCKS or len(found) >= MOST_FINDINGS:
+            continue
+        calm = np.flatnonzero(~slow[:start])[-8 * FEWEST_BLOCKS :]
+        usual, active = float(np.exp(median(paces[calm]))), stop >= len(paces) - 1
+        near = slice(starts[start - 1], len(line) if stop + 1 >= len(starts) else starts[stop + 1])
+        extra = split.steady[near] / line.steps[near] - usual
+        level = float(np.exp(median(paces[start:stop]))) - usual
+        begin, end = heaviest_stretch(np.clip(extra, -level, 2 * level) - level / 2)
+        rows = slice(near.start + begin, len(line) if active else near.start + end)
+        if (
+            end > begin
+            and (result := _describe(view, rows, usual, active))
+            and not _explained(result, causes)
+        ):
+            found.append(result)
+    return found
+
+
+def _describe(view: RunView, rows: slice, usual: float, active: bool) -> Finding | None:
+    split = time_split(view)
+    line, before = split.line, slice(max(rows.start - 200, 0), rows.start)
+
+    def change(values: Floats) -> tuple[float, float]:
+        return mean(values[rows], line.steps[rows]), median(values[before])
+
+    pace = change(split.steady / line.steps)[0]
+    # A step that grew with its batch is not slower.
+    loads = [
+        np.divide(*change(amount_per_step(view, metric)))
+        for metric in ("tokens", "samples")
+        if view.has(metric)
+    ]
+    slowdown = float(np.divide(pace, usual) / np.fmax.reduce([1.0, *loads]))
+    if not NOTICED_SLOWDOWN <= slowdown < np.inf:
+        return None
+    growth = {
+        metric.removesuffix("_time"): np.subtract(*change(values_at(view.history(metric), line.stop)))
+        for metric in filter(view.has, PHASE_METRICS)
+    }
+    phase = next((name for name, seconds in growth.items() if seconds > (pace - usual) / 2), None)
+    span = int(line.start[rows][0]) + 1, int(line.stop[rows][-1])
+    resumed = line.attempt[rows.start] != line.attempt[max(rows.start - 3, 0)]
+    return finding(
+        view,
+        "slowdown",
+        "warning" if slowdown >= WARNED_SLOWDOWN else "info",
+        span,
+        active=active,
+        summary=f"Steps {'have been' if active else 'were'} {percent(slowdown - 1)} slower "
+        f"{'since' if active else 'from'} step {span[0]:,}: {duration(pace)}, up from {duration(usual)}"
+        + (f", mostly in {phase.replace('_', ' ')}." if phase else "."),
+        evidence={"phase": phase, "seconds": pace, "usual_seconds": usual},
+        advice="It began with a restart: compare the nodes and settings of the two attempts."
+        if resumed
+        else "Unless a schedule changed the work at that step, look for another job on the nodes, "
+        "slower storage or network, or something that the script accumulates.",
+        slowdown=slowdown,
+        seconds=seconds_lost(view, *span, slowdown),
+    )
+
+
+def _explained(slow: Finding, causes: Sequence[Finding]) -> bool:
+    """Whether causes that came with it account for half of the time lost. An older cause explains nothing."""
+    first, last = slow.first_step or 0, slow.last_step or 0
+    lost = 0.0
+    for cause in causes:
+        begin, end = cause.first_step or 0, cause.last_step or 0
+        came_with_it = begin >= first - max((last - first) // 2, first // 16)
+        if came_with_it and (cause.severity != "info" or cause.kind != "communication_bound"):
+            lost += ((cause.cost.slowdown or 1) - 1) * max(min(end, last) - max(begin, first), 0)
+    return lost >= ((slow.cost.slowdown or 1) - 1) * (last - first) / 2

@@ -1,0 +1,232 @@
+"""Every rank's timings over the whole run, in columns that grow finer towards the newest step."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from stepwatch.analytics.stats import (
+    Mask,
+    mean,
+    rolling_median,
+    row_maxima,
+    row_means,
+    row_medians,
+    row_minima,
+    stretches,
+)
+from stepwatch.analytics.timeline import timeline
+from stepwatch.analytics.view import RunView, shared
+from stepwatch.analytics.work import Grid, grid, level_for, timing_source, window_grid
+from stepwatch.data.table import Floats, Ints
+
+COLUMNS = 64
+RECENT_COLUMN_STEPS = 8
+SHORTEST_EPISODE = 20  # Logged steps.
+_WIDEST_BESIDE_WINDOW = 128  # Logged steps in a column; a finer level bridges from a wider one.
+_LEVELS_APART = 4
+_SAMPLE_VALUES = 50_000
+
+
+@dataclass(frozen=True)
+class Episode:
+    columns: slice
+    first_step: int
+    last_step: int
+    active: bool
+
+
+class WorkHistory:
+    """Matrices have a row for each column of steps, and in it a value for each of `ranks`."""
+
+    def __init__(self, view: RunView) -> None:
+        self.view = view
+        self.coarse, self.recent = _coarse_grids(view), window_grid(view)
+        after = self.coarse[-1].last_step + 1 if self.coarse else 0
+        first = int(np.searchsorted(self.recent.bucket, after))
+        # Counted from the end, so that the newest column is full.
+        self._starts = np.arange(len(self.recent), first, -RECENT_COLUMN_STEPS)[::-1] - RECENT_COLUMN_STEPS
+        self._starts = np.maximum(self._starts, first)
+        self.ranks: Ints = np.unique(np.concatenate([each.ranks for each in (*self.coarse, self.recent)]))
+        lasts = np.append(self._starts[1:], len(self.recent))[: len(self._starts)] - 1
+        self.first_steps: Ints = np.concatenate(
+            [*(g.first_steps for g in self.coarse), self.recent.bucket[self._starts]]
+        )
+        self.last_steps: Ints = np.concatenate(
+            [*(g.last_steps for g in self.coarse), self.recent.bucket[lasts]]
+        )
+        self.logged: Floats = np.concatenate(
+            [*(row_maxima(g.count) for g in self.coarse), lasts + 1 - self._starts]
+        )
+
+    def __len__(self) -> int:
+        return len(self.first_steps)
+
+    def matrix(self, of: Callable[[Grid], Floats]) -> Floats:
+        parts = [self._widened(each, of(each)) for each in self.coarse]
+        if len(self._starts):
+            values = of(self.recent)
+            known = np.isfinite(values)
+            sums = np.add.reduceat(np.where(known, values, 0), self._starts)
+            parts.append(self._widened(self.recent, sums / np.add.reduceat(known, self._starts, dtype=float)))
+        return np.concatenate(parts) if parts else np.empty((0, len(self.ranks)))
+
+    def _widened(self, source: Grid, values: Floats) -> Floats:
+        if len(source.ranks) == len(self.ranks):
+            return values
+        wide = np.full((len(values), len(self.ranks)), np.nan)
+        wide[:, np.searchsorted(self.ranks, source.ranks)] = values
+        return wide
+
+    def extreme(self, of: Callable[[Grid], Floats], pick: np.ufunc) -> Floats:
+        """For each column, the least or greatest of a figure that each row of a grid has."""
+        recent = pick.reduceat(of(self.recent), self._starts) if len(self._starts) else np.empty(0)
+        return np.concatenate([*map(of, self.coarse), recent])
+
+    @cached_property
+    def work(self) -> Floats:
+        return self.matrix(lambda each: each.work)
+
+    @cached_property
+    def step_time(self) -> Floats:
+        return row_medians(self.matrix(lambda each: each.step_time))
+
+    @cached_property
+    def stages(self) -> Ints:
+        return stages_of(self.view, self.ranks)
+
+    def episode(self, start: int, stop: int) -> Episode:
+        # The newest column may be quiet by chance, or hold only the ranks that have reported so far.
+        active = stop >= len(self) - 1
+        last_step = self.last_steps[-1 if active else stop - 1]
+        return Episode(slice(start, stop), int(self.first_steps[start]), int(last_step), active)
+
+    def episodes(self, holds: Mask) -> list[Episode]:
+        lasting = [
+            (a, b) for a, b in stretches(holds, bridge=2) if self.logged[a:b].sum() >= SHORTEST_EPISODE
+        ]
+        return [self.episode(*bounds) for bounds in lasting]
+
+    def over(self, episode: Episode, values: Floats) -> float:
+        """The usual value in an episode, which its partly affected first and last columns do not dilute."""
+        columns = episode.columns
+        inner = slice(columns.start + 1, columns.stop - 1) if columns.stop - columns.start > 2 else columns
+        return mean(steadied(values)[inner], self.logged[inner])
+
+
+def steadied(values: Floats) -> Floats:
+    """Without the columns that one blip throws."""
+    return (
+        rolling_median(values, 1, 1)
+        if len(values) < 3
+        else np.append(rolling_median(values, 1, 1)[:-1], row_medians(values[None, -3:]))
+    )
+
+
+def _coarse_grids(view: RunView) -> list[Grid]:
+    """Buckets up to the window. Each grid ends on a bucket's edge, which the store can serve from summaries."""
+    if timing_source(view) is None or not len(view.clock):
+        return []
+    first, start, newest = int(view.clock.first_step.min()), view.window_start, view.newest_step or 0
+    level = max(level_for(first, newest, COLUMNS), (RECENT_COLUMN_STEPS * view.spacing - 1).bit_length())
+    grids = []
+    while first < start:
+        fine_enough = 2**level <= _WIDEST_BESIDE_WINDOW * view.spacing
+        edge = -(-start >> level) << level if fine_enough else ((start >> level) - 1) << level
+        if edge > first:
+            grids.append(grid(view, first >> level << level, edge - 1, level))
+        first, level = max(first, edge), level - _LEVELS_APART
+    return [each for each in grids if len(each)]
+
+
+@shared
+def work_history(view: RunView) -> WorkHistory:
+    return WorkHistory(view)
+
+
+def stages_of(view: RunView, ranks: Ints) -> Ints:
+    """Each rank's pipeline stage. In a pure pipeline that names none, each rank is its own."""
+    known = _known_stages(view)
+    if known:
+        return np.array([known.get(rank, -1) for rank in ranks.tolist()], np.int64)
+    distributed = view.config.distributed
+    if distributed is not None and distributed.strategy == "PipelineParallel":
+        return ranks % distributed.ranks_per_replica
+    return np.zeros(len(ranks), np.int64)
+
+
+@shared
+def _known_stages(view: RunView) -> dict[int, int]:
+    attempts = view.ranks_by_attempt.values()
+    return {rank.rank: rank.stage for ranks in attempts for rank in ranks.values() if rank.stage is not None}
+
+
+def stage_medians(matrix: Floats, stages: Ints) -> Floats:
+    """A value for each stage, in ascending order of stage."""
+    names, sizes = np.unique(stages, return_counts=True)
+    if len(names) == 1:
+        return row_medians(matrix, lower=True)[:, None]
+    ordered = matrix[:, np.argsort(stages, kind="stable")]
+    if len(names) and (sizes == sizes[0]).all():
+        return row_medians(ordered.reshape(-1, sizes[0]), lower=True).reshape(len(matrix), len(names))
+    return np.stack(
+        [row_medians(part, lower=True) for part in np.split(ordered, np.cumsum(sizes)[:-1], axis=1)], 1
+    )
+
+
+def peers(matrix: Floats, stages: Ints) -> Floats:
+    """For each cell, the usual value among the ranks of its stage."""
+    return stage_medians(matrix, stages)[:, np.unique(stages, return_inverse=True)[1]]
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Steps from an episode, exactly, for which most ranks have reported."""
+
+    grid: Grid
+    rows: Mask
+
+    def __len__(self) -> int:
+        return int(self.rows.sum())
+
+    def of(self, metric: str) -> Floats:
+        return self.grid.of(metric)[self.rows]
+
+    @cached_property
+    def work(self) -> Floats:
+        return self.grid.work[self.rows]
+
+    @cached_property
+    def step_time(self) -> Floats:
+        return row_maxima(self.grid.step_time[self.rows])
+
+    @cached_property
+    def stages(self) -> Ints:
+        return stages_of(self.grid.view, self.grid.ranks)
+
+    def slowdown(self, lost: Floats) -> float:
+        """Step time ÷ step time less `lost`. A few long steps, such as evaluations, are left out."""
+        usual = self.step_time - lost
+        kept = usual <= 2 * row_medians(usual[None])[0]
+        return float(np.divide(mean(self.step_time[kept]), mean(usual[kept])))
+
+
+def sample(view: RunView, first_step: int, last_step: int) -> Sample:
+    """From the window, which is read already, if enough of the range lies there; else from its middle."""
+    wanted = min(max(_SAMPLE_VALUES // max(len(view.ranks), 1), 48), 256) * view.spacing
+    if first_step >= view.window_start or last_step - view.window_start >= 48 * view.spacing:
+        source = window_grid(view)
+    else:
+        middle = (first_step + last_step) // 2
+        source = grid(view, max(first_step, middle - wanted // 2), min(last_step, middle + wanted // 2))
+    inside = (source.bucket >= first_step) & (source.bucket <= last_step)
+    reported = np.isfinite(source.work).sum(axis=1)
+    return Sample(source, inside & (reported >= max(0.75 * reported[inside].max(initial=0), 1)))
+
+
+def seconds_lost(view: RunView, first_step: int, last_step: int, slowdown: float) -> float:
+    line = timeline(view)
+    shared_steps = np.minimum(line.stop, last_step) - np.maximum(line.start, first_step - 1)
+    elapsed = (line.seconds * np.maximum(shared_steps, 0) / line.steps).sum()
+    return float(elapsed * (1 - np.divide(1, slowdown))) if elapsed > 0 else np.nan
