@@ -68,7 +68,9 @@ class Section:
             if name not in checks:
                 raise Invalid(f"{section} has no field {shown(name)}; it has {', '.join(checks)}.")
         values = {
-            name: checks[name](f"{section}.{name}", value) for name, value in given.items() if value is not None
+            name: checks[name](f"{section}.{name}", value)
+            for name, value in given.items()
+            if value is not None
         }
         return cls(**values)
 
@@ -163,5 +165,7 @@ class RunConfig:
             if not isinstance(section, Mapping):
                 raise Invalid(f"{name} must be an object; got {shown(section)}.")
             sections[name] = kind.parse(name, section)
-            declared += [f"{name}.{key}" for key, value in section.items() if value is not None and key != "rank"]
+            declared += [
+                f"{name}.{key}" for key, value in section.items() if value is not None and key != "rank"
+            ]
         return cls(**sections, declared=tuple(sorted(declared)))

@@ -68,3 +68,8 @@ def check_text(field: str, value: object, longest: int = MAX_LABEL_LENGTH) -> st
     if _UNSTORABLE.search(value):
         raise Invalid(f"{field} holds a NUL or half of a surrogate pair.")
     return value
+
+
+def storable(text: str) -> str:
+    """The text with a replacement character for each one that `check_text` refuses."""
+    return _UNSTORABLE.sub("\ufffd", text)

@@ -5,6 +5,7 @@ buckets of any two parts of a run combine. Statistics cover finite values, and a
 """
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -47,15 +48,20 @@ class Buckets(Table):
         first_steps = group_starts(points.step[step_starts] >> level, points.attempt[step_starts])
         step_ends = group_ends(first_steps, len(step_starts))
         starts, lasts = step_starts[first_steps], step_starts[step_ends - 1]
-        count, finite, mean, low, high = _statistics(points.value, starts)
+        statistics = _statistics(points.value, starts)
         first_non_finite = np.full(len(starts), NO_STEP)
-        if (finite < count).any():
+        if (statistics["finite"] < statistics["count"]).any():
             marks = np.where(np.isfinite(points.value), NO_STEP, points.step)
             first_non_finite = np.minimum.reduceat(marks, starts)
         return cls(
-            *(points.attempt[starts], points.step[starts], points.step[lasts]),
-            *(points.time[starts], points.time[lasts]),
-            *(step_ends - first_steps, count, finite, mean, low, high, first_non_finite),
+            attempt=points.attempt[starts],
+            first_step=points.step[starts],
+            last_step=points.step[lasts],
+            first_time=points.time[starts],
+            last_time=points.time[lasts],
+            steps=step_ends - first_steps,
+            first_non_finite=first_non_finite,
+            **statistics,
         )
 
     def coarsened(self, level: int) -> "Buckets":
@@ -67,10 +73,14 @@ class Buckets(Table):
             return rows
         lasts = group_ends(starts, len(rows)) - 1
         return Buckets(
-            *(rows.attempt[starts], rows.first_step[starts], np.maximum.reduceat(rows.last_step, starts)),
-            *(rows.first_time[starts], rows.last_time[lasts], np.add.reduceat(rows.steps, starts)),
-            *_combined(rows, starts),
-            np.minimum.reduceat(rows.first_non_finite, starts),
+            attempt=rows.attempt[starts],
+            first_step=rows.first_step[starts],
+            last_step=np.maximum.reduceat(rows.last_step, starts),
+            first_time=rows.first_time[starts],
+            last_time=rows.last_time[lasts],
+            steps=np.add.reduceat(rows.steps, starts),
+            first_non_finite=np.minimum.reduceat(rows.first_non_finite, starts),
+            **_combined(rows, starts),
         )
 
     def across_attempts(self, level: int) -> "Buckets":
@@ -100,8 +110,10 @@ class RankBuckets(Table):
         order = sort_order(points.step >> level, points.attempt, points.rank)
         points = points if order is None else points[order]
         starts = group_starts(points.step >> level, points.attempt, points.rank)
-        keys = points.attempt[starts], points.step[starts] >> level << level, points.rank[starts]
-        return cls(*keys, *_statistics(points.value, starts))
+        first_step = points.step[starts] >> level << level
+        return cls(
+            points.attempt[starts], first_step, points.rank[starts], **_statistics(points.value, starts)
+        )
 
     def coarsened(self, level: int) -> "RankBuckets":
         if not len(self):
@@ -109,8 +121,8 @@ class RankBuckets(Table):
         order = sort_order(self.first_step >> level, self.attempt, self.rank)
         rows = self if order is None else self[order]
         starts = group_starts(rows.first_step >> level, rows.attempt, rows.rank)
-        keys = rows.attempt[starts], rows.first_step[starts] >> level << level, rows.rank[starts]
-        return RankBuckets(*keys, *_combined(rows, starts))
+        first_step = rows.first_step[starts] >> level << level
+        return RankBuckets(rows.attempt[starts], first_step, rows.rank[starts], **_combined(rows, starts))
 
 
 def fitting_level(steps: Ints, most: int, lowest: int = 0) -> int:
@@ -123,29 +135,29 @@ def fitting_level(steps: Ints, most: int, lowest: int = 0) -> int:
     return max(lowest, int(np.partition(differences, len(differences) - most)[-most]).bit_length())
 
 
-Statistics = tuple[Ints, Ints, Floats, Floats, Floats]
+Statistics = dict[str, Any]  # The columns from `count` to `max`.
 
 
 def _statistics(values: Floats, starts: Ints) -> Statistics:
     count = group_ends(starts, len(values)) - starts
     is_finite = np.isfinite(values)
     if is_finite.all():
-        return count, count, *_mean_and_range(values, values, values, None, count, starts)
+        return {"count": count} | _of_finite(values, values, values, None, count, starts)
     values = np.where(is_finite, values, np.nan)
     weights = is_finite.astype(np.int64)
     finite = np.add.reduceat(weights, starts)
-    return count, finite, *_mean_and_range(values, values, values, weights, finite, starts)
+    return {"count": count} | _of_finite(values, values, values, weights, finite, starts)
 
 
 def _combined(rows: Buckets | RankBuckets, starts: Ints) -> Statistics:
     finite = np.add.reduceat(rows.finite, starts)
-    figures = _mean_and_range(rows.mean, rows.min, rows.max, rows.finite, finite, starts)
-    return np.add.reduceat(rows.count, starts), finite, *figures
+    figures = _of_finite(rows.mean, rows.min, rows.max, rows.finite, finite, starts)
+    return {"count": np.add.reduceat(rows.count, starts)} | figures
 
 
-def _mean_and_range(
+def _of_finite(
     means: Floats, lows: Floats, highs: Floats, weights: Ints | None, totals: Ints, starts: Ints
-) -> tuple[Floats, Floats, Floats]:
+) -> Statistics:
     def weighted_mean(terms: Floats) -> Floats:
         terms = terms if weights is None else np.where(weights > 0, terms, 0) * weights
         return np.add.reduceat(terms, starts) / totals
@@ -156,4 +168,4 @@ def _mean_and_range(
         if overflowed.any():
             mean[overflowed] = weighted_mean(means * 2.0**-64)[overflowed] * 2.0**64
         low, high = np.fmin.reduceat(lows, starts), np.fmax.reduceat(highs, starts)
-        return np.clip(mean, low, high), low, high
+        return {"finite": totals, "mean": np.clip(mean, low, high), "min": low, "max": high}

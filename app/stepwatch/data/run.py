@@ -99,8 +99,10 @@ class Columns(Protocol):
         Step for step if that fits. Cheap for any length of run, unless one `rank` of many is asked for.
         """
 
-    def rank_buckets(self, metric: str, level: int, first_step: int = 0, last_step: int = MAX_STEP) -> RankBuckets:
-        """Each rank's statistics. Cheap for well-known metrics and GPU fields at about 64 buckets or fewer."""
+    def rank_buckets(
+        self, metric: str, level: int, first_step: int = 0, last_step: int = MAX_STEP
+    ) -> RankBuckets:
+        """Each rank's statistics. Cheap for well-known metrics and GPU fields, at up to 64 buckets."""
 
 
 class RunReader(Protocol):

@@ -1,7 +1,7 @@
 """Columns of equal length, and the few operations that all of them share."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -19,7 +19,7 @@ class Table:
 
     @classmethod
     def column_types(cls) -> dict[str, type]:
-        return {name: np.float64 if name in cls.FLOAT_COLUMNS else np.int64 for name in cls.__match_args__}
+        return {f.name: np.float64 if f.name in cls.FLOAT_COLUMNS else np.int64 for f in fields(cls)}
 
     @classmethod
     def empty(cls) -> Self:

@@ -1,0 +1,53 @@
+"""Lists of JSON values to arrays: at once when they are plain numbers, else one by one."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stepwatch.contract.limits import MAX_STEP, check_integer
+from stepwatch.contract.scalars import LATEST_TIME, MILLISECONDS_ABOVE, parse_number, parse_time
+from stepwatch.data.table import Floats, Ints
+
+# Names the field of the value at a position, for an error message.
+Field = Callable[[int], str]
+
+_NUMBERS = frozenset({float, int})
+
+
+def step_column(values: Sequence[Any], field: Field) -> Ints:
+    if set(map(type, values)) == {int} and min(values) >= 0 and max(values) <= MAX_STEP:
+        return np.array(values, np.int64)
+    return np.array([check_integer(field(i), value) for i, value in enumerate(values)], np.int64)
+
+
+def time_column(values: Sequence[Any], field: Field) -> Floats:
+    seconds = _plain_numbers(values)
+    if seconds is not None and seconds.min() >= 0:
+        if seconds.max() > MILLISECONDS_ABOVE:
+            seconds = np.where(seconds > MILLISECONDS_ABOVE, seconds / 1000, seconds)
+        if seconds.max() <= LATEST_TIME:
+            return np.rint(seconds * 1000) / 1000
+    return np.array([math.nan if v is None else parse_time(field(i), v) for i, v in enumerate(values)])
+
+
+def value_column(values: Sequence[Any], field: Field) -> tuple[Floats, NDArray[np.bool_] | None]:
+    """The numbers, and which positions they came from if some were null."""
+    if (numbers := _plain_numbers(values)) is not None:
+        return numbers, None
+    numbers = np.array(
+        [v if type(v) is float else parse_number(field(i), v) for i, v in enumerate(values) if v is not None],
+        np.float64,
+    )
+    return numbers, None if len(numbers) == len(values) else np.array([v is not None for v in values])
+
+
+def _plain_numbers(values: Sequence[Any]) -> Floats | None:
+    if not values or not _NUMBERS.issuperset(map(type, values)):
+        return None
+    try:
+        return np.fromiter(values, np.float64, len(values))
+    except OverflowError:
+        return None

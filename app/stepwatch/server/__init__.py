@@ -1,0 +1,1 @@
+"""The HTTP server: routes, pages, access and background work."""

@@ -1,0 +1,53 @@
+"""Keeps every run's summary and findings current, with or without a browser open."""
+
+import logging
+import time
+
+from stepwatch.analytics import analyse, diagnose
+from stepwatch.contract.errors import DatabaseAway, NoSuchRun
+from stepwatch.server.findings import Observation, record
+from stepwatch.server.replies import encode
+from stepwatch.server.services import Services
+from stepwatch.server.summary import Summary, summarise
+from stepwatch.store import Job
+
+log = logging.getLogger(__name__)
+
+LEAST_INTERVAL = 1.0
+COST_FACTOR = 15  # One run takes at most about a fifteenth of a core.
+RETRY_AFTER_FAULT_SECONDS = 60
+FAULT_VERDICT = "stepwatch could not analyse this run; the server's log says why."
+
+
+def assess_if_due(services: Services, run_key: int, run_id: str) -> None:
+    store = services.store
+    with store.claim(Job.ASSESS, run_key) as claimed:
+        if claimed and store.assessments.due(run_key):
+            try:
+                _assess(services, run_id)
+            except NoSuchRun:
+                return
+
+
+def _assess(services: Services, run_id: str) -> None:
+    started, seen = time.thread_time(), None
+    with services.store.read(run_id) as view:
+        try:
+            analytics = services.memo.get(view, ("analytics", 200, None), lambda: analyse(view))
+            seen = services.memo.get(view, "findings", lambda: Observation.of(view, diagnose(view)))
+            summary = summarise(view, analytics, seen.diagnosis)
+            interval = max(LEAST_INTERVAL, COST_FACTOR * (time.thread_time() - started))
+        except DatabaseAway:
+            raise
+        except Exception:  # One run's odd data must not stop the list or the other runs.
+            log.exception("Could not analyse run %s.", run_id)
+            summary, interval = (
+                Summary(view.now, view.status, FAULT_VERDICT, "warning"),
+                RETRY_AFTER_FAULT_SECONDS,
+            )
+    if seen is not None:
+        record(services, seen, always=True)
+    document = encode(summary).decode()
+    services.store.assessments.save_summary(
+        view.key, view.version, view.status, time.time() + interval, document, summary.sort_keys()
+    )

@@ -1,0 +1,222 @@
+"""Connections and transactions, and all that differs between SQLite and PostgreSQL."""
+
+import functools
+import logging
+import sqlite3
+import sys
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from enum import IntEnum
+from pathlib import Path
+from typing import Any, TypeVar
+
+import sqlalchemy as sa
+from sqlalchemy.dialects import postgresql, sqlite
+
+from stepwatch.contract.errors import DatabaseAway
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+LOCK_WAIT_SECONDS = 30
+_POOL = {"pool_size": 8, "max_overflow": 24, "pool_timeout": 10}
+_ADVISORY_NAMESPACE = 0x5357_0000
+_AWAY = (sa.exc.OperationalError, sa.exc.InterfaceError, sa.exc.TimeoutError, sqlite3.OperationalError)
+
+
+class CannotOpen(Exception):
+    """The database cannot be used. The message is one line, for a person."""
+
+
+class Job(IntEnum):
+    """Background work that only one process at a time does for one key."""
+
+    MIGRATE = 0
+    COMPACT = 1
+    ASSESS = 2
+    ALERT = 3
+
+
+def database_url(location: str) -> sa.URL:
+    if "://" not in location:
+        return sa.URL.create("sqlite", database=str(Path(location).expanduser()))
+    try:
+        url = sa.make_url(location)
+    except (sa.exc.ArgumentError, ValueError):
+        raise CannotOpen("The database URL is malformed: use postgresql://USER@HOST:PORT/NAME.") from None
+    backend = url.drivername.partition("+")[0]
+    if backend in ("postgres", "postgresql"):
+        return url.set(drivername="postgresql+psycopg")
+    if backend != "sqlite":
+        raise CannotOpen(f"{backend} is not supported: give a file path or a postgresql:// URL.")
+    return url
+
+
+def cause(error: Exception) -> str:
+    """The driver's own first line, without the statement."""
+    return next(iter(str(getattr(error, "orig", error)).strip().splitlines()), type(error).__name__)
+
+
+def in_chunks(items: Sequence[T], size: int = 5000) -> Iterator[Sequence[T]]:
+    """Parts small enough for one statement's parameters."""
+    return (items[start : start + size] for start in range(0, len(items), size))
+
+
+class Database:
+    def __init__(self, location: str) -> None:
+        self.url = database_url(location)
+        self.path: Path | None = None
+        self._claimed: set[tuple[Job, int]] = set()
+        self._claims_lock = threading.Lock()
+        if self.url.get_backend_name() == "sqlite":
+            if self.url.database in (None, "", ":memory:"):
+                raise CannotOpen("The database must be a file, so that accepted values last.")
+            self.path = Path(self.url.database or "").resolve()
+            self.engine = sa.create_engine(
+                sa.URL.create("sqlite", database=str(self.path)),
+                connect_args={
+                    "timeout": LOCK_WAIT_SECONDS,
+                    "check_same_thread": False,
+                    "isolation_level": None,
+                },
+                **_POOL,
+            )
+            sa.event.listen(self.engine, "connect", _configure_sqlite)
+        else:
+            timeouts = {"connect_timeout": "5", "tcp_user_timeout": "30000"}
+            url = self.url.update_query_dict({k: v for k, v in timeouts.items() if k not in self.url.query})
+            self.engine = sa.create_engine(url, pool_pre_ping=True, **_POOL)
+            sa.event.listen(self.engine, "connect", _configure_postgresql)
+        # SQLite polls a busy file with sleeps; threads of one process take turns faster on a lock.
+        self._write_lock = threading.Lock() if self.path else nullcontext()
+
+    def __str__(self) -> str:
+        """Without the password, wherever in the URL it is."""
+        if self.path:
+            return str(self.path)
+        return self.url.set(drivername="postgresql", query={}).render_as_string(hide_password=True)
+
+    def close(self) -> None:
+        self.engine.dispose()
+        if "_claims_file" in vars(self):
+            self._claims_file.close()
+
+    @contextmanager
+    def reading(self) -> Iterator[sa.Connection]:
+        """One snapshot, however many statements."""
+        with _translated(), self.engine.connect() as connection:
+            if self.path:
+                connection.exec_driver_sql("BEGIN")
+            else:
+                connection.execution_options(isolation_level="REPEATABLE READ")
+            yield connection
+
+    @contextmanager
+    def writing(self) -> Iterator[sa.Connection]:
+        """One transaction, durable when the block ends."""
+        with _translated(), self._write_lock, self.engine.begin() as connection:
+            if self.path:
+                connection.exec_driver_sql("BEGIN IMMEDIATE")
+            yield connection
+
+    @contextmanager
+    def outside_transaction(self) -> Iterator[sqlite3.Connection]:
+        """SQLite's own connection, for the pragmas that no transaction may hold."""
+        with _translated(), self._write_lock, self.engine.connect() as connection:
+            driver = connection.connection.driver_connection
+            assert isinstance(driver, sqlite3.Connection)
+            yield driver
+
+    @contextmanager
+    def claim(self, job: Job, key: int = 0) -> Iterator[bool]:
+        """Whether this thread alone has the job. A process that dies lets go at once."""
+        with self._claims_lock:
+            free = (job, key) not in self._claimed
+            self._claimed.add((job, key))
+        if not free:
+            yield False
+            return
+        try:
+            with (self._claim_in_file if self.path else self._claim_in_database)(job, key) as claimed:
+                yield claimed
+        finally:
+            self._claimed.discard((job, key))
+
+    @contextmanager
+    def _claim_in_database(self, job: Job, key: int) -> Iterator[bool]:
+        with _translated(), self.engine.connect() as connection:
+            yield bool(
+                connection.scalar(sa.select(sa.func.pg_try_advisory_xact_lock(advisory_key(job, key))))
+            )
+
+    @contextmanager
+    def _claim_in_file(self, job: Job, key: int) -> Iterator[bool]:
+        if sys.platform == "win32":  # Claims only save work there: every job checks before it commits.
+            yield True
+            return
+        import fcntl
+
+        byte = key * 16 + job
+        try:
+            with self._claims_lock:
+                claims = self._claims_file
+            fcntl.lockf(claims, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, byte)
+        except (BlockingIOError, PermissionError):
+            yield False
+            return
+        except OSError as error:
+            raise DatabaseAway(f"The database's lock file cannot be used: {error.strerror}.") from error
+        try:
+            yield True
+        finally:
+            fcntl.lockf(claims, fcntl.LOCK_UN, 1, byte)
+
+    @functools.cached_property
+    def _claims_file(self) -> Any:
+        return open(f"{self.path}.lock", "ab")
+
+
+def advisory_key(job: Job, key: int = 0) -> Any:
+    return sa.literal((_ADVISORY_NAMESPACE + job) << 32 | key % 2**32, sa.BigInteger)
+
+
+def insert_for(connection: sa.Connection, table: sa.Table) -> Any:
+    """An INSERT that offers ON CONFLICT."""
+    return (sqlite if connection.dialect.name == "sqlite" else postgresql).insert(table)
+
+
+_upserts: dict[tuple[str, sa.Table], Any] = {}
+
+
+def upsert(connection: sa.Connection, table: sa.Table, rows: Sequence[dict[str, Any]]) -> None:
+    """Writes whole rows, by primary key."""
+    key = connection.dialect.name, table
+    if key not in _upserts:
+        insert = insert_for(connection, table)
+        others = {column.name: insert.excluded[column.name] for column in table.c if not column.primary_key}
+        _upserts[key] = insert.on_conflict_do_update(index_elements=list(table.primary_key), set_=others)
+    if rows:
+        connection.execute(_upserts[key], rows)
+
+
+@contextmanager
+def _translated() -> Iterator[None]:
+    try:
+        yield
+    except _AWAY as error:
+        raise DatabaseAway(f"The database is not available: {cause(error)}") from error
+
+
+def _configure_sqlite(connection: sqlite3.Connection, _: object) -> None:
+    connection.execute("PRAGMA synchronous = FULL")
+    connection.execute("PRAGMA fullfsync = ON")  # On macOS a plain fsync leaves data in the drive's cache.
+    connection.execute("PRAGMA secure_delete = FAST")  # Some builds zero every freed page.
+    connection.execute(f"PRAGMA journal_size_limit = {32 * 2**20}")
+    connection.execute("PRAGMA wal_autocheckpoint = 4000")
+
+
+def _configure_postgresql(connection: Any, _: object) -> None:
+    if connection.execute("SHOW synchronous_commit").fetchone()[0] == "off":
+        connection.execute("SET synchronous_commit = on")
+    connection.commit()

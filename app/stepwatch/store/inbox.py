@@ -1,0 +1,141 @@
+"""Inbox rows: frames as they arrived, uncompressed, so that writing and reading them is a copy.
+
+A payload is the length of a MessagePack list of (attempt, names, rows), that list, and then for each frame
+its steps (int64), times (float64), ranks and order (int32) and values (float64), all little-endian.
+"""
+
+import struct
+import threading
+from collections import OrderedDict, defaultdict
+from collections.abc import Hashable, Iterable, Sequence
+
+import msgspec
+import numpy as np
+
+from stepwatch.data.points import Points
+from stepwatch.data.table import Ints, sort_order
+from stepwatch.data.writes import Frame
+from stepwatch.store.blobs import seal, unseal
+
+_LENGTH = struct.Struct("<Q")
+_ROW_TYPES = ("<i8", "<f8", "<i4", "<i4")
+_Layouts = msgspec.msgpack.Decoder(list[tuple[int, tuple[str, ...], int]])
+
+
+def combine(arrivals: Iterable[Sequence[Frame]]) -> list[Frame]:
+    """Joins frames that hold the same metrics. Later arrivals get a higher order."""
+    alike: dict[tuple[int, tuple[str, ...]], list[tuple[Frame, int]]] = defaultdict(list)
+    offset = 0
+    for frames in arrivals:
+        for frame in frames:
+            alike[frame.attempt, frame.names].append((frame, offset))
+        # Within a frame the order only rises.
+        offset += 1 + max((int(frame.order[-1]) for frame in frames), default=0)
+    return [_joined(attempt, names, parts) for (attempt, names), parts in alike.items()]
+
+
+def _joined(attempt: int, names: tuple[str, ...], parts: list[tuple[Frame, int]]) -> Frame:
+    order = np.concatenate([frame.order + offset for frame, offset in parts])
+    step, time, rank, values = (
+        np.concatenate([getattr(frame, column) for frame, _ in parts], axis=-1)
+        for column in ("step", "time", "rank", "values")
+    )
+    if (rows := sort_order(order.astype(np.int64))) is not None:
+        return Frame(attempt, names, step[rows], time[rows], rank[rows], order[rows], values[:, rows])
+    return Frame(attempt, names, step, time, rank, order, values)
+
+
+def pack(frames: Sequence[Frame]) -> bytes:
+    layouts = msgspec.msgpack.encode([(frame.attempt, frame.names, len(frame.step)) for frame in frames])
+    parts = [_LENGTH.pack(len(layouts)), layouts, bytes(-len(layouts) % 8)]
+    for frame in frames:
+        columns = (frame.step, frame.time, frame.rank, frame.order, frame.values)
+        kinds = (*_ROW_TYPES, "<f8")
+        parts += [
+            column.astype(kind, copy=False).tobytes() for column, kind in zip(columns, kinds, strict=True)
+        ]
+    return seal(*parts)
+
+
+def unpack(payload: bytes) -> list[Frame]:
+    content = unseal(payload)
+    (length,) = _LENGTH.unpack_from(content)
+    offset = _LENGTH.size + length + -length % 8
+    frames = []
+    for attempt, names, rows in _Layouts.decode(content[_LENGTH.size : _LENGTH.size + length]):
+        columns = []
+        for kind, count in (*((kind, rows) for kind in _ROW_TYPES), ("<f8", rows * len(names))):
+            columns.append(np.frombuffer(content, kind, count, offset))
+            offset += columns[-1].nbytes
+        step, time, rank, order, values = columns
+        frames.append(Frame(attempt, names, step, time, rank, order, values.reshape(len(names), rows)))
+    return frames
+
+
+class Pending:
+    """What a run's inbox rows hold, by metric and attempt."""
+
+    def __init__(self, arrivals: Sequence[Sequence[Frame]]) -> None:
+        self._frames = combine(arrivals) if len(arrivals) != 1 else arrivals[0]
+        self._places: dict[tuple[str, int], list[tuple[int, int]]] = defaultdict(list)
+        for position, frame in enumerate(self._frames):
+            for row, name in enumerate(frame.names):
+                self._places[name, frame.attempt].append((position, row))
+        self._resolved: dict[tuple[int, ...], tuple[Points, Ints]] = {}
+
+    def series(self) -> list[tuple[str, int]]:
+        """The (name, attempt) of each."""
+        return list(self._places)
+
+    def points(self, name: str, attempt: int) -> Points:
+        if not (places := self._places.get((name, attempt))):
+            return Points.empty()
+        winners, rows = self._winners(tuple(position for position, _ in places), attempt)
+        values = np.concatenate([self._frames[position].values[row] for position, row in places])
+        return Points(winners.step, winners.rank, winners.attempt, winners.time, values[rows])
+
+    def _winners(self, positions: tuple[int, ...], attempt: int) -> tuple[Points, Ints]:
+        """The rows that count, and their row numbers. Metrics logged together are sorted once."""
+        if positions not in self._resolved:
+            step, rank, order, time = (
+                np.concatenate(
+                    [getattr(self._frames[position], column) for position in positions], dtype=kind
+                )
+                for column, kind in (
+                    ("step", np.int64),
+                    ("rank", np.int64),
+                    ("order", np.int64),
+                    ("time", None),
+                )
+            )
+            numbers = np.arange(len(step), dtype=np.float64)
+            rows = Points(step, rank, np.full(len(step), attempt), time, numbers)
+            by_arrival = sort_order(order)
+            winners = (rows if by_arrival is None else rows[by_arrival]).last_wins()
+            self._resolved[positions] = winners, winners.value.astype(np.int64)
+        return self._resolved[positions]
+
+
+class FrameCache:
+    """Recently read inbox rows, so that each poll fetches only the new ones."""
+
+    def __init__(self, most_bytes: int = 24 * 2**20) -> None:
+        self._room = most_bytes
+        self._rows: OrderedDict[Hashable, tuple[list[Frame], int]] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def get(self, key: Hashable) -> list[Frame] | None:
+        with self._lock:
+            if key not in self._rows:
+                return None
+            self._rows.move_to_end(key)
+            return self._rows[key][0]
+
+    def put(self, key: Hashable, frames: list[Frame], payload_bytes: int) -> None:
+        size = payload_bytes + 1000 * len(frames)  # The arrays' own overhead.
+        with self._lock:
+            if key not in self._rows:
+                self._rows[key] = frames, size
+                self._room -= size
+            while self._room < 0:
+                self._room += self._rows.popitem(last=False)[1][1]

@@ -1,0 +1,130 @@
+"""How one run's attempts and ranks change with the reports in one transaction."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import sqlalchemy as sa
+
+from stepwatch.contract.metrics import END_STATUSES
+from stepwatch.data.writes import Finish, Report
+from stepwatch.store import schema
+from stepwatch.store.database import in_chunks, upsert
+from stepwatch.store.status import stall_after
+
+Row = dict[str, Any]
+
+_ATTEMPT = sa.select(schema.attempts).where(
+    schema.attempts.c.run_key == sa.bindparam("run_key"), schema.attempts.c.attempt == sa.bindparam("attempt")
+)
+_RANKS = sa.select(schema.ranks).where(
+    schema.ranks.c.run_key == sa.bindparam("run_key"),
+    schema.ranks.c.attempt == sa.bindparam("attempt"),
+    schema.ranks.c.rank.in_(sa.bindparam("ranks", expanding=True)),
+)
+
+
+class Progress:
+    """Changes `run`, the run's locked row, in place. `save` writes the attempts and ranks."""
+
+    def __init__(self, connection: sa.Connection, run: Row, now: float, ranks: Sequence[int]) -> None:
+        self._connection, self._run, self._now = connection, run, now
+        self._rank_numbers = ranks
+        self._attempts: dict[int, Row] = {}
+        self._stored_ranks: dict[tuple[int, int], Row] = {}
+        self._ranks: dict[tuple[int, int], Row] = {}
+
+    def report(self, report: Report) -> None:
+        attempt = self._attempt(report.attempt)
+        rank = self._rank(attempt["attempt"], report.rank)
+        for label in ("node", "stage"):
+            if getattr(report, label) is not None:
+                rank[label] = getattr(report, label)
+        moved = bool(report.frames) and self._steps(report, attempt, rank)
+        if report.phase is not None or report.heartbeat_step is not None or not report.frames:
+            moved |= self._heartbeat(report, rank)
+        if moved and attempt["attempt"] == self._run["attempt"]:
+            self._run |= {"step_seen": self._now, "stepping": True}
+
+    def finish(self, finish: Finish) -> None:
+        attempt = self._attempt(finish.attempt)
+        if finish.rank is not None:
+            rank = self._rank(attempt["attempt"], finish.rank)
+            rank["status"] = _later_word(rank["status"], finish.status)
+        if _later_word(attempt["status"], finish.status) != attempt["status"]:
+            attempt |= {"status": finish.status, "error": None, "failed_rank": None}
+        # The first rank to fail is the cause; the rest fail because it left.
+        if finish.status == attempt["status"] and attempt["error"] is None:
+            attempt["error"] = finish.error
+            if finish.status == "failed" and (finish.error is not None or attempt["failed_rank"] is None):
+                attempt["failed_rank"] = finish.rank
+        _widen(attempt, "ended_at", finish.time, max)
+        if attempt["attempt"] == self._run["attempt"]:
+            self._run["ended"] = attempt["status"]
+
+    def save(self) -> None:
+        run = self._run
+        run["stall_after"] = stall_after(run["declared_stall_after"], run["stepping"], run["longest_pause"])
+        upsert(self._connection, schema.attempts, list(self._attempts.values()))
+        upsert(self._connection, schema.ranks, list(self._ranks.values()))
+
+    def _steps(self, report: Report, attempt: Row, rank: Row) -> bool:
+        """Whether the rank has moved on. A retry of its last batch, or more values for that step, has not."""
+        steps = np.concatenate([frame.step for frame in report.frames])
+        last_step = int(steps.max())
+        _widen(attempt, "first_step", int(steps.min()), min)
+        _widen(attempt, "last_step", last_step, max)
+        times = np.sort(np.concatenate([frame.time for frame in report.frames]))
+        times = times[~np.isnan(times)]
+        if len(times):
+            first_time, last_time = float(times[0]), float(times[-1])
+            pause = 0.0 if rank["last_time"] is None else first_time - rank["last_time"]
+            _widen(self._run, "longest_pause", float((times[1:] - times[:-1]).max(initial=pause)), max)
+            _widen(attempt, "first_time", first_time, min)
+            _widen(attempt, "last_time", last_time, max)
+            _widen(rank, "last_time", last_time, max)
+        if last_step == rank["batch_step"]:
+            return False
+        _widen(rank, "step", last_step, max)
+        rank |= {"batch_step": last_step, "step_seen": self._now}
+        return True
+
+    def _heartbeat(self, report: Report, rank: Row) -> bool:
+        """Whether it shows steps that were done but not logged, as in a job that logs rarely."""
+        before, step = rank["heartbeat_step"], report.heartbeat_step
+        rank |= {"heartbeat_step": step, "phase": report.phase, "phase_age": report.phase_age}
+        rank["heartbeat_seen"] = self._now
+        return before is not None and step is not None and step > max(before, (rank["step"] or 0) + 1)
+
+    def _attempt(self, number: int | None) -> Row:
+        run = self._run
+        number = (run["attempt"] or 0) if number is None else number
+        if run["attempt"] is None or number > run["attempt"]:
+            run |= {"attempt": number, "ended": None, "stepping": False, "step_seen": self._now}
+        if number not in self._attempts:
+            key = {"run_key": run["key"], "attempt": number}
+            stored = self._connection.execute(_ATTEMPT, key).first()
+            blank = dict.fromkeys(schema.attempts.c.keys()) | key | {"first_seen": self._now}
+            self._attempts[number] = blank if stored is None else stored._asdict()
+            for part in in_chunks(self._rank_numbers):
+                for row in self._connection.execute(_RANKS, key | {"ranks": part}).all():
+                    self._stored_ranks[number, row.rank] = row._asdict()
+        return self._attempts[number]
+
+    def _rank(self, attempt: int, number: int) -> Row:
+        if (attempt, number) not in self._ranks:
+            self._ranks[attempt, number] = self._stored_ranks.get((attempt, number)) or {
+                **dict.fromkeys(schema.ranks.c.keys()),
+                **{"run_key": self._run["key"], "attempt": attempt, "rank": number},
+            }
+        self._ranks[attempt, number]["last_seen"] = self._now
+        return self._ranks[attempt, number]
+
+
+def _widen(row: Row, column: str, value: float | None, choose: Any) -> None:
+    if value is not None:
+        row[column] = value if row[column] is None else choose(row[column], value)
+
+
+def _later_word(stored: str | None, said: str) -> str:
+    return said if stored is None else max(stored, said, key=END_STATUSES.index)

@@ -1,0 +1,28 @@
+"""A run's status, from when things arrived on the server."""
+
+from typing import Any
+
+import sqlalchemy as sa
+
+from stepwatch.store.schema import runs
+
+STALL_BEFORE_FIRST_STEP = 1800.0
+LEAST_STALL = 300.0
+PAUSES_IN_A_STALL = 3
+
+
+def stall_after(declared: float | None, stepping: bool, longest_pause: float) -> float:
+    if declared is not None:
+        return declared
+    return max(LEAST_STALL, PAUSES_IN_A_STALL * longest_pause) if stepping else STALL_BEFORE_FIRST_STEP
+
+
+NOW = sa.bindparam("now", type_=sa.Double)
+
+# In SQL, so that the run list can filter and sort by it. Needs the parameter `now`.
+STATUS: sa.ColumnElement[Any] = sa.case(
+    (runs.c.ended.is_not(None), runs.c.ended),
+    (NOW - runs.c.last_seen > runs.c.stall_after, sa.literal_column("'lost'")),
+    (NOW - runs.c.step_seen > runs.c.stall_after, sa.literal_column("'stalled'")),
+    else_=sa.literal_column("'running'"),
+)

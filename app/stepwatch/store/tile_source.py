@@ -1,0 +1,132 @@
+"""Fetches one run's tiles and inbox rows within one snapshot, and notes what is damaged."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import sqlalchemy as sa
+
+from stepwatch.data.points import Points
+from stepwatch.store import schema, tiles
+from stepwatch.store.blobs import Damaged
+from stepwatch.store.database import in_chunks
+from stepwatch.store.inbox import FrameCache, Pending, unpack
+
+_CACHED_INDEXES = 12
+
+
+class Tile(NamedTuple):
+    name: str
+    attempt: int
+    id: int
+    first_step: int
+    last_step: int
+    steps: int
+    size: int
+    first_rank: int
+    last_rank: int
+    damaged: bool
+    index_id: int
+    coarse_level: int | None
+    fine_level: int | None
+    by_rank_level: int | None
+
+
+@dataclass(frozen=True)
+class Damage:
+    """Values that failed their checksum and are left out. For an inbox row, which ones is unknown."""
+
+    metric: str | None = None
+    attempt: int | None = None
+    first_step: int | None = None
+    last_step: int | None = None
+
+
+TILE_ROWS = sa.select(
+    schema.series.c.name, schema.series.c.attempt, *(schema.tiles.c[field] for field in Tile._fields[2:])
+).join_from(schema.series, schema.tiles, schema.tiles.c.series_id == schema.series.c.id)
+
+_TILES_OF_METRIC = TILE_ROWS.where(
+    schema.series.c.run_key == sa.bindparam("run_key"), schema.series.c.name == sa.bindparam("name")
+)
+_INBOX_ROWS = (
+    sa.select(schema.inbox.c.id, schema.inbox.c.bytes)
+    .where(schema.inbox.c.run_key == sa.bindparam("run_key"))
+    .order_by(schema.inbox.c.id)
+)
+
+
+@functools.cache
+def _blob_query(table: sa.Table, column: str) -> Any:
+    return sa.select(table.c.id, table.c[column]).where(table.c.id.in_(sa.bindparam("ids", expanding=True)))
+
+
+def fetch_blobs(
+    connection: sa.Connection, table: sa.Table, column: str, ids: Sequence[int]
+) -> dict[int, Any]:
+    query = _blob_query(table, column)
+    return {
+        key: blob for part in in_chunks(ids) for key, blob in connection.execute(query, {"ids": part}).all()
+    }
+
+
+class TileSource:
+    def __init__(self, connection: sa.Connection, run: sa.Row[Any], cache: FrameCache) -> None:
+        self.damage: set[Damage] = set()
+        self._connection = connection
+        self._run = run
+        self._cache = cache
+        self._tiles: dict[str, list[Tile]] = {}
+        self._indexes: dict[int, tiles.Index] = {}
+
+    @functools.cached_property
+    def pending(self) -> Pending:
+        rows = self._connection.execute(_INBOX_ROWS, {"run_key": self._run.key}).all()
+        # A merged row keeps an id but grows, and a restored database may use ids again.
+        keys = {row_id: (self._run.created_at, row_id, size) for row_id, size in rows}
+        frames = {row_id: self._cache.get(key) for row_id, key in keys.items()}
+        missing = [row_id for row_id, cached in frames.items() if cached is None]
+        for row_id, payload in fetch_blobs(self._connection, schema.inbox, "payload", missing).items():
+            try:
+                frames[row_id] = unpacked = unpack(payload)
+                self._cache.put(keys[row_id], unpacked, len(payload))
+            except Damaged:
+                self.damage.add(Damage())
+        return Pending([arrival for arrival in frames.values() if arrival])
+
+    def tiles_of(self, name: str) -> list[Tile]:
+        if name not in self._tiles:
+            rows = self._connection.execute(_TILES_OF_METRIC, {"run_key": self._run.key, "name": name})
+            self._tiles[name] = list(map(Tile._make, rows.all()))
+        return self._tiles[name]
+
+    def overviews(self, column: str, wanted: Sequence[Tile]) -> dict[int, Any]:
+        return fetch_blobs(self._connection, schema.tiles, column, [tile.id for tile in wanted])
+
+    def points(self, tile: Tile) -> Points:
+        """The tile's values, or none if it is damaged."""
+        try:
+            if tile.damaged:
+                raise Damaged
+            return self.decode(tile)
+        except Damaged:
+            self.damage.add(Damage(tile.name, tile.attempt, tile.first_step, tile.last_step))
+            return Points.empty()
+
+    def decode(self, tile: Tile) -> Points:
+        if (index := self._indexes.get(tile.index_id)) is None:
+            index = tiles.decode_index(self._blob(schema.tile_indexes, tile.index_id))
+            if len(self._indexes) >= _CACHED_INDEXES:
+                del self._indexes[next(iter(self._indexes))]
+            self._indexes[tile.index_id] = index
+        values = tiles.decode_values(self._blob(schema.tiles, tile.id))
+        if len(values) != len(index.step):
+            raise Damaged
+        return Points(
+            index.step, index.rank, np.broadcast_to(np.int64(tile.attempt), len(values)), index.time, values
+        )
+
+    def _blob(self, table: sa.Table, key: int) -> Any:
+        return fetch_blobs(self._connection, table, "data", [key]).get(key)

@@ -1,0 +1,153 @@
+"""One consistent view of one run: the only way in which values are read."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import fields
+from functools import cached_property
+from typing import Any
+
+import sqlalchemy as sa
+
+from stepwatch.contract.config import RunConfig
+from stepwatch.contract.errors import NoSuchRun
+from stepwatch.contract.limits import MAX_STEP
+from stepwatch.data.run import Attempt, Event, Gpu, Rank, RunFacts
+from stepwatch.data.writes import GPU_ATTEMPT
+from stepwatch.store import schema
+from stepwatch.store.columns import StoredColumns
+from stepwatch.store.inbox import FrameCache
+from stepwatch.store.status import STATUS
+from stepwatch.store.tile_source import Damage, TileSource
+
+
+def _of_run(table: sa.Table, *columns: str) -> Any:
+    chosen = [table.c[name] for name in columns] if columns else list(table.c)
+    return sa.select(*chosen).where(table.c.run_key == sa.bindparam("run_key"))
+
+
+def _field_names(kind: Any) -> list[str]:
+    return [field.name for field in fields(kind)]
+
+
+_RUN = sa.select(schema.runs, STATUS.label("status")).where(schema.runs.c.id == sa.bindparam("id"))
+_SETTINGS = _of_run(schema.settings, "document")
+_FINDINGS = _of_run(schema.findings, "document")
+_ATTEMPTS = _of_run(schema.attempts).order_by(schema.attempts.c.attempt)
+_NAMES = _of_run(schema.series, "name").where(schema.series.c.attempt != GPU_ATTEMPT).distinct()
+_FIRST_STEPS = _of_run(schema.series, "attempt", "first_step").where(
+    schema.series.c.name == sa.bindparam("name")
+)
+_RANKS = _of_run(schema.ranks, *_field_names(Rank)).order_by(schema.ranks.c.attempt, schema.ranks.c.rank)
+_GPUS = _of_run(schema.gpus, *_field_names(Gpu))
+_EVENTS = _of_run(schema.events, *_field_names(Event)).order_by(schema.events.c.id)
+
+
+class RunView:
+    """Implements `stepwatch.data.run.RunReader`. Each part is read when it is first asked for."""
+
+    def __init__(self, connection: sa.Connection, run_id: str, now: float, cache: FrameCache) -> None:
+        run = connection.execute(_RUN, {"id": run_id, "now": now}).first()
+        if run is None:
+            raise NoSuchRun(run_id)
+        self.id = run_id
+        self.now = now
+        self.key: int = run.key
+        self.version: int = run.version  # Rises with every write.
+        self.status: str = run.status
+        self.created_at: float = run.created_at
+        self.updated_at: float = run.updated_at
+        self.last_seen: float = run.last_seen
+        self.loss_metric: str | None = run.loss_metric
+        self._run = run
+        self._connection = connection
+        self._source = TileSource(connection, run, cache)
+
+    def _rows(self, query: Any, **parameters: Any) -> Sequence[Any]:
+        return self._connection.execute(query, {"run_key": self.key, **parameters}).all()
+
+    @cached_property
+    def settings(self) -> dict[str, Any]:
+        """The fields that PUTs really sent."""
+        return json.loads(self._rows(_SETTINGS)[0].document)
+
+    @cached_property
+    def metrics(self) -> frozenset[str]:
+        return frozenset(name for (name,) in self._rows(_NAMES))
+
+    @cached_property
+    def attempts(self) -> list[Attempt]:
+        rows = [row._asdict() for row in self._rows(_ATTEMPTS)]
+        if self.loss_metric is None:
+            resume_steps = {row["attempt"]: row["first_step"] for row in rows}
+        else:
+            resume_steps = {
+                attempt: step for attempt, step in self._rows(_FIRST_STEPS, name=self.loss_metric)
+            }
+        for row in rows:
+            del row["run_key"]
+        return [Attempt(**row, resume_step=resume_steps.get(row["attempt"])) for row in rows]
+
+    @cached_property
+    def facts(self) -> RunFacts:
+        return RunFacts(
+            id=self.id,
+            config=RunConfig.parse(self.settings),
+            status=self.status,
+            now=self.now,
+            stall_after=self._run.stall_after,
+            last_seen=self.last_seen,
+            step_seen=self._run.step_seen,
+            metrics=self.metrics,
+            loss_metric=self.loss_metric,
+            attempts=self.attempts,
+        )
+
+    @cached_property
+    def kept(self) -> StoredColumns:
+        visible, last_step = {}, MAX_STEP
+        for attempt in reversed(self.attempts):
+            visible[attempt.attempt] = last_step
+            if attempt.resume_step is not None:
+                last_step = min(last_step, attempt.resume_step - 1)
+        return StoredColumns(self._source, visible)
+
+    @cached_property
+    def everything(self) -> StoredColumns:
+        """Superseded values too, by step, rank and attempt."""
+        return StoredColumns(self._source, {a.attempt: MAX_STEP for a in self.attempts}, every_attempt=True)
+
+    @cached_property
+    def gpu_readings(self) -> StoredColumns:
+        return self.of_attempt(GPU_ATTEMPT)
+
+    def of_attempt(self, attempt: int) -> StoredColumns:
+        return StoredColumns(self._source, {attempt: MAX_STEP})
+
+    def ranks(self) -> Sequence[Rank]:
+        return self._ranks
+
+    def gpus(self) -> Sequence[Gpu]:
+        return self._gpus
+
+    def events(self) -> Sequence[Event]:
+        return [Event(*row) for row in self._rows(_EVENTS)]
+
+    @cached_property
+    def _ranks(self) -> list[Rank]:
+        return [Rank(*row) for row in self._rows(_RANKS)]
+
+    @cached_property
+    def _gpus(self) -> list[Gpu]:
+        rows = self._rows(_GPUS)
+        readings = json.loads(f"[{','.join(row.latest for row in rows)}]")
+        gpus = [Gpu(**row._asdict() | {"latest": latest}) for row, latest in zip(rows, readings, strict=True)]
+        return sorted(gpus, key=lambda gpu: (gpu.node, gpu.index, gpu.slot))
+
+    def shown_findings(self) -> str | None:
+        """The document last given to `Assessments.update_findings`."""
+        return next((row.document for row in self._rows(_FINDINGS)), None)
+
+    @property
+    def damage(self) -> list[Damage]:
+        """What the reads so far had to leave out."""
+        return sorted(self._source.damage, key=lambda part: (part.metric or "", part.first_step or 0))
