@@ -185,7 +185,7 @@ def _rewrites(existing: Sequence[Tile], arrived: Points) -> Iterator[tuple[Seque
 def _commit(connection: sa.Connection, run_key: int, swap: _Swap) -> None:
     added = 0 if swap.merged_payload is None else len(swap.merged_payload)
     counts = {
-        "inbox_rows": runs.c.inbox_rows - len(swap.taken) + bool(added),
+        "inbox_rows": runs.c.inbox_rows - len(swap.taken) + (1 if added else 0),
         "inbox_bytes": runs.c.inbox_bytes - sum(swap.taken.values()) + added,
     }
     still_there = runs.update().where(runs.c.key == run_key, runs.c.id.is_not(None))
