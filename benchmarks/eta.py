@@ -36,7 +36,7 @@ def replay(steps: np.ndarray, times: np.ndarray) -> np.ndarray:
     run = MemoryRun(plan={"total_steps": int(steps[-1]) + int(steps[0] == 0)}).log(steps, times, loss=1.0)
     rows = []
     for tenth in range(1, 10):
-        now = len(steps) * tenth // 10
+        now = (len(steps) - 1) * tenth // 10
         truth, ours = times[-1] - times[now], analyse(run, at_step=int(steps[now])).performance
         plain = [pace * (steps[-1] - steps[now]) for pace in plain_paces(steps[: now + 1], times[: now + 1])]
         errors = [estimate / truth - 1 for estimate in (ours.estimated_completion_time, *plain)]

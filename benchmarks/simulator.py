@@ -67,7 +67,7 @@ def simulate(seed: int, fault: str | None = None, size: float = 0.3, ranks: int 
     if fault in ("heavy_stage", "sequence_lengths") or (fault == "slow_rank" and rng.random() < 0.2):
         first, last = 0, count
     culprit = int(rng.integers(world))
-    job = Job(MemoryRun(plan={"total_steps": 2 * count}, distributed={"num_workers": world}), first, last - 1)
+    job = Job(MemoryRun(plan={"total_steps": 20 * count}, distributed={"num_workers": world}), first, last - 1)
     if fault in SPEED_FAULTS:
         job.ranks = _blamed(fault, culprit, stages)
         exchange, job.slowdown = _plant(rng, fault, size, phases, exchange, slice(first, last), job.ranks)
@@ -154,12 +154,13 @@ def _plant(rng, fault, cost, phases, exchange, rows, blamed):
     for _ in range(16):
         middle = (low + high) / 2
         low, high = (middle, high) if slowdown(middle) < 1 + cost else (low, middle)
+    truth = slowdown(high)
     for name in targets:
         phases[name][rows] += extra(high) * PHASE_SHARES[name] / sum(PHASE_SHARES[each] for each in targets)
     if not targets:
         exchange = exchange.copy()
         exchange[rows] += high * usual * np.exp(rng.normal(0, 0.08, shape[0]))
-    return exchange, slowdown(high)
+    return exchange, truth
 
 
 def _loss(rng, job, fault, size, count, world, culprit):

@@ -17,10 +17,13 @@ LASTING_SECONDS = 900  # or this long.
 RESUMED_STEPS = 8  # A new attempt may have other hardware, so its own speed is believed sooner.
 SHIFT_SIGMAS = 4.0
 SMALLEST_SHIFT = 0.02
-RECENCY = 1.0  # A step's weight grows with its place in the run to this power.
-WIDTH = 1.28
-SMALLEST_ERROR = 0.0005
-_PARTS = 12
+RECENCY = 4  # Where the pace varies, a step's weight grows with its place in the run to this power.
+STEADY_VARIATION = 0.02  # Where it varies by much less than this, all steps weigh the same.
+EPISODE_SHARE = 0.1  # A part of the run counts as at most this far from the usual pace, or four sigmas.
+# Sigmas to each end of the 80% interval. Runs meet delays more often than windfalls.
+SIGMAS_BELOW, SIGMAS_ABOVE = 1.1, 1.6
+SMALLEST_ERROR = 0.0015
+_PARTS = 24
 
 
 @dataclass(frozen=True)
@@ -42,10 +45,10 @@ class Forecast:
         for each in self.schedules:
             due = float(each.due(self.step, self.step + steps))
             variance += each.spread**2 * (due + due**2 / each.seen)
-        middle, margin = self.seconds(steps), WIDTH * math.sqrt(variance)
+        middle, sigma = self.seconds(steps), math.sqrt(variance)
         doubt = (self.rival_pace - self.pace) * steps
-        low = middle - margin + min(doubt, 0)
-        return max(low, middle / 4), middle + margin + max(doubt, 0) + self.stray_pace * steps
+        low = middle - SIGMAS_BELOW * sigma + min(doubt, 0)
+        return max(low, middle / 4), middle + SIGMAS_ABOVE * sigma + max(doubt, 0) + self.stray_pace * steps
 
     def steps_within(self, seconds: float) -> int:
         low, high = 0, int(min(max(seconds, 0) / self.pace, 2**53))
@@ -63,23 +66,26 @@ def forecast(view: RunView) -> Forecast | None:
     line = split.line
     steps = np.append(0, np.cumsum(line.steps, dtype=float))
     seconds = np.append(0, np.cumsum(split.steady))
-    usual = _weighted_pace(steps, seconds, 0)
+    pace = rival = _weighted_pace(_part_paces(steps, seconds, 0, steps[-1]))
+    error = _variation(steps, seconds, 0, steps[-1])
     since, belief = _newest_shift(split, steps, seconds)
-    pace = rival = usual
-    paces = _part_paces(steps, seconds, 0, steps[-1])
     if since:
-        before = _weighted_pace(steps[: since + 1], seconds[: since + 1], 0)
-        after = _weighted_pace(steps, seconds, since)
-        pace = belief * after + (1 - belief) * before
-        rival = pace if belief == 1 else before if belief > 0.5 else (pace + after) / 2
-        paces = _part_paces(
-            steps, seconds, *((steps[since], steps[-1]) if belief == 1 else (0, steps[since]))
+        before = median(_part_paces(steps, seconds, 0, steps[since]))
+        after = _weighted_pace(_part_paces(steps, seconds, steps[since], steps[-1]))
+        wander = math.hypot(
+            _variation(steps, seconds, 0, steps[since]),
+            _variation(steps, seconds, steps[since], steps[-1], 6),
         )
+        # A run whose pace has wandered as far before is likely to wander back.
+        belief *= float(np.divide((after - before) ** 2, (after - before) ** 2 + (2 * wander) ** 2))
+        pace, rival = belief * after + (1 - belief) * pace, (pace + after) / 2
+        rival, error = (pace if belief > 0.9 else rival), belief * wander + (1 - belief) * error
     recurring, one_off = _stray_paces(split, float(steps[-1]))
     if not 0 < pace < math.inf:
         return None
+    strays = max(np.count_nonzero(split.stray), 1)
     error = math.hypot(
-        float(np.std(paces)), SMALLEST_ERROR * pace, recurring / 2, pace / (len(line) + 1) ** 2
+        error, SMALLEST_ERROR * pace, recurring / math.sqrt(strays), pace / (len(line) + 1) ** 2
     )
     noise = spread((split.steady - pace * line.steps)[-200:] / np.sqrt(line.steps[-200:]))
     return Forecast(
@@ -93,14 +99,20 @@ def _part_paces(steps: Floats, seconds: Floats, first: float, last: float, parts
     return np.where(np.isfinite(paces), paces, 0)
 
 
-def _weighted_pace(steps: Floats, seconds: Floats, since: int) -> float:
-    """The mean pace from row `since` on, later steps counting more."""
-    paces = _part_paces(steps, seconds, steps[since], steps[-1], 2 * _PARTS)
-    # A stretch far from the others was an episode, and is over.
-    usual, noise = median(paces), spread(paces)
-    reach = max(3 * noise, 0.02 * usual) if usual > 0 else math.inf
-    paces = np.clip(paces, usual - reach, usual + reach)
-    return float(np.average(paces, weights=np.arange(1, len(paces) + 1) ** RECENCY))
+def _variation(steps: Floats, seconds: Floats, first: float, last: float, parts: int = _PARTS // 2) -> float:
+    return float(np.std(_without_episodes(_part_paces(steps, seconds, first, last, parts))))
+
+
+def _without_episodes(paces: Floats) -> Floats:
+    usual = median(paces)
+    reach = max(4 * spread(paces), EPISODE_SHARE * usual) if usual > 0 else math.inf
+    return np.clip(paces, usual - reach, usual + reach)
+
+
+def _weighted_pace(paces: Floats) -> float:
+    paces = _without_episodes(paces)
+    varying = np.nan_to_num(paces.var() / (paces.var() + (STEADY_VARIATION * paces.mean()) ** 2))
+    return float(np.average(paces, weights=np.arange(1, len(paces) + 1) ** (RECENCY * varying)))
 
 
 def _newest_shift(split: TimeSplit, steps: Floats, seconds: Floats) -> tuple[int, float]:

@@ -93,7 +93,7 @@ def training_stability(view: RunView) -> float | None:
     noise = spread(np.diff(curve.height)) / math.sqrt(2)
     score = 1 - NOISE_PENALTY * noise / (noise + 0.2)
     for spike in recent_spikes(view):
-        if spike.last_step >= curve.step[0]:
+        if spike.last_step >= curve.step[0] and not spike.harmless:
             size = spike.height / (spike.height + 0.5)
             score *= 1 - size * (0.45 if spike.recovered else 0.8)
     if (diverged := divergence(view)) is not None:

@@ -28,11 +28,13 @@ from stepwatch.data.table import Floats
 
 # A hard batch raises the loss for a step or two; damaged weights keep it up.
 SUSTAINED_POINTS = 4
-SUSTAINED_SIGMAS = 5
-SUSTAINED_PEAK_SIGMAS = 9
+SUSTAINED_SIGMAS = 3.5
+SUSTAINED_PEAK_SIGMAS = 6
 SUSTAINED_RISE = 0.1
 LONE_SIGMAS = 10
-LONE_RISE = math.log(2.2)  # Healthy runs have hard batches that nearly double the loss.
+LONE_RISE = math.log(2.1)  # Healthy runs have hard batches that nearly double the loss.
+ODD_SIGMAS = 25  # A smaller brief rise is worth a mention in a run that is otherwise this smooth.
+ODD_RISE = 0.25
 LONE_OVER_TAIL = 2  # Times the rise that one point in a hundred of this run reaches.
 RECOVERED_SHARE = 0.2  # A spike is over when this share of its rise, or only noise, is left.
 DIVERGED_RISE = 0.15
@@ -55,6 +57,7 @@ class Rise:
     height: float  # Of the peak for a spike, of the newest level for divergence.
     sigmas: float
     recovered: bool
+    harmless: bool = False  # No more than a hard batch can do.
 
 
 def find_spikes(curve: LossCurve) -> list[Rise]:
@@ -70,14 +73,21 @@ def find_spikes(curve: LossCurve) -> list[Rise]:
         rise > np.maximum(SUSTAINED_PEAK_SIGMAS * noise, SUSTAINED_RISE)
     )
     lone = rise > np.maximum(LONE_SIGMAS * noise, LONE_RISE)
-    if lone.any():
-        lone &= rise > LONE_OVER_TAIL * _tail_of_brief_rises(rise, held, noise)
-    seeds = np.flatnonzero(sustained | lone)
+    odd = rise > np.maximum(ODD_SIGMAS * noise, ODD_RISE)
+    if lone.any() or odd.any():
+        unusual = rise > LONE_OVER_TAIL * _tail_of_brief_rises(rise, held, noise)
+        lone, odd = lone & unusual, odd & unusual
+    seeds = np.flatnonzero(sustained | lone | odd)
     spikes: list[Rise] = []
     while len(seeds) and len(spikes) < MOST_SPIKES:
-        spike, stop = _follow(curve, int(seeds[0]), float(noise[seeds[0]]))
-        spikes.append(spike)
-        seeds = seeds[seeds >= stop]
+        seed = int(seeds[0])
+        spike, stop = _follow(curve, seed, float(noise[seed]))
+        if spikes and spike.first_step <= spikes[-1].last_step:
+            spike = replace(spike, first_step=int(curve.step[seed]))
+        spikes.append(replace(spike, harmless=not (sustained | lone)[seed:stop].any()))
+        # The baseline lags, so the rest of the way down would look like another spike.
+        level = curve.height[min(stop, len(curve) - 1)] + SUSTAINED_PEAK_SIGMAS * noise[seed]
+        seeds = seeds[(seeds >= stop + 3 * BLOCK) | ((seeds >= stop) & (curve.height[seeds] > level))]
     return spikes
 
 

@@ -1,11 +1,20 @@
 """Splits a run's time into steady work, warm-up, pauses on a schedule and stray pauses."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from stepwatch.analytics.stats import MAD_TO_SIGMA, Mask, blocks, mean, median, row_medians, spread
+from stepwatch.analytics.stats import (
+    MAD_TO_SIGMA,
+    Mask,
+    blocks,
+    mean,
+    median,
+    rolling_median,
+    row_medians,
+    spread,
+)
 from stepwatch.analytics.timeline import Timeline, timeline
 from stepwatch.analytics.view import RunView, shared
 from stepwatch.data.table import Floats, Ints, group_starts
@@ -60,6 +69,9 @@ def time_split(view: RunView) -> TimeSplit:
         taken = np.minimum(found[1], left)
         left, scheduled = left - taken, scheduled + taken
         excess = _excess(line, left)
+    if announced := _announced_schedule(view, line, excess):
+        schedules.append(announced[0])
+        left, scheduled, excess = left - announced[1], scheduled + announced[1], excess - announced[1]
     return TimeSplit(line, left - excess, warm_up, scheduled, excess, schedules)
 
 
@@ -97,6 +109,8 @@ def _excess(line: Timeline, seconds: Floats) -> Floats:
     slow = excess > np.maximum(np.maximum(PAUSE_SIGMAS * noise, PAUSE_SHARE * typical), 1.5 * tick)
     runs = np.cumsum(~slow)
     brief = np.bincount(runs, slow)[runs] <= LONGEST_PAUSE_ROWS
+    if (slow & ~brief).any():  # A pause among slow steps stands out of those too.
+        brief |= excess > 4 * rolling_median(excess, LONGEST_PAUSE_ROWS + 1, LONGEST_PAUSE_ROWS + 1) + typical
     return np.where(slow & brief, excess, 0)
 
 
@@ -156,9 +170,30 @@ def _fit(line: Timeline, excess: Floats, rows: Ints, period: float) -> tuple[Sch
     expected = due[sharp & ~opening].sum()
     if count < SCHEDULE_COVERAGE * expected or line.stop[-1] - schedule.anchor > 2.5 * period:
         return None
-    explained = np.where(~sharp & (line.logged > 1), due * seconds, 0)
+    # Two series of pauses may share a period, and a due date may pass without one.
+    turns_seen = due[rows[0] : rows[-1] + 1][(sharp & ~opening)[rows[0] : rows[-1] + 1]].sum()
+    if turns_seen >= 4 and not exact:
+        schedule = replace(schedule, seconds=seconds * count / turns_seen)
+    explained = np.where(~sharp & (line.logged > 1), due * schedule.seconds, 0)
     explained[rows] = np.where(sizes > usual, np.where(alike, sizes, seconds), sizes)
     return schedule, explained
+
+
+def _announced_schedule(view: RunView, line: Timeline, excess: Floats) -> tuple[Schedule, Floats] | None:
+    """One pause alone is no schedule, unless the run says that it was its first evaluation or checkpoint."""
+    if not excess.any():
+        return None
+    row, first = int(np.argmax(excess)), int(line.start[0])
+    marks = [event.step for event in view.reader.events() if event.kind in ("checkpoint", "evaluation")]
+    marks += view.overview(view.validation_loss or "")[0].last_step[:3].tolist()
+    since_start = sorted({step for step in marks if step is not None and first + 1 < step <= view.last_step})
+    if not since_start or not line.start[row] <= since_start[0] <= line.stop[row]:
+        return None
+    period = float(since_start[0] - (first - view.spacing if first > view.spacing else 0))
+    if line.stop[-1] >= line.stop[row] + period:
+        return None
+    explained = np.where(np.arange(len(line)) == row, excess, 0)
+    return Schedule(period, float(line.stop[row]), float(excess[row]), float(excess[row]) / 4, 1), explained
 
 
 def _near(ordered: Floats, wanted: Floats, slack: Floats) -> Mask:

@@ -1,5 +1,6 @@
 """One run as of one step, with every read and shared result kept for the length of a call."""
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property, wraps
@@ -21,6 +22,7 @@ OVERVIEW_BUCKETS = 4096
 RECENT_STEPS = 2048  # A long run's history is step for step over this many.
 _FEW_STEPS = 8  # Ranks send batches at different moments, so their newest steps differ by about this.
 _MOST_CLOCK_CANDIDATES = 6
+_HELD_OUT = ("val", "valid", "validation", "eval", "dev", "test")  # Best first.
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -131,6 +133,15 @@ class RunView:
         logged = {name: int(self.overview(name)[0].steps.sum()) for name in names}
         # A rival must be clearly denser, so that one batch in flight does not switch the clock.
         return next((name for name in names if logged[name] > 0.9 * max(logged.values())), None)
+
+    @cached_property
+    def validation_loss(self) -> str | None:
+        candidates = []
+        for name in self.facts.metrics:
+            if "loss" in name.lower() and name != self.facts.loss_metric:
+                words = set(re.findall(r"[^\W_]+", name.lower())) - {"epoch", "lm", "total"}
+                candidates += [(at, name) for at, word in enumerate(_HELD_OUT) if words == {word, "loss"}]
+        return min(candidates)[1] if candidates else None
 
     @cached_property
     def clock(self) -> Buckets:

@@ -9,7 +9,7 @@ MOST_FINDINGS = 20
 
 
 def detect(view: RunView) -> list[Finding]:
-    worst = sorted(spikes(view), key=lambda spike: (spike.recovered, -spike.height))
+    worst = sorted(spikes(view), key=lambda spike: (spike.harmless, spike.recovered, -spike.height))
     return [_describe(view, spike) for spike in worst[:MOST_FINDINGS]]
 
 
@@ -22,7 +22,7 @@ def _describe(view: RunView, spike: Rise) -> Finding:
     return finding(
         view,
         "loss_spike",
-        "warning",
+        "info" if spike.harmless else "warning",
         (spike.first_step, spike.last_step),
         active=not spike.recovered,
         summary=f"The loss jumped from {number(spike.before)} to {number(spike.peak)} "

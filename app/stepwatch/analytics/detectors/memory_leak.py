@@ -52,7 +52,7 @@ def _describe(
     view: RunView, columns: list[int], times: tuple[float, float], rate: float, left: float | None
 ) -> Finding:
     gpus, needed = [view.gpus[column] for column in columns], eta(view).high
-    lasts_the_run = left is not None and needed is not None and left > needed
+    lasts_the_run = left is not None and needed is not None and left > 2 * needed
     full = "" if left is None else f" and will be full in about {duration(left)}"
     return finding(
         view,

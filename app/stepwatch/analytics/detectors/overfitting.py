@@ -1,7 +1,5 @@
 """The validation loss rises while the training loss falls."""
 
-import re
-
 import numpy as np
 
 from stepwatch.analytics.findings import Finding, finding
@@ -14,20 +12,10 @@ FEWEST_EVALUATIONS = 3  # Since the best one.
 NOTICED_RISE = 0.015
 WARNED_RISE = 0.03
 SIGMAS = 3
-_HELD_OUT = ("val", "valid", "validation", "eval", "dev", "test")  # Best first.
-
-
-def validation_loss_name(view: RunView) -> str | None:
-    candidates = []
-    for name in view.facts.metrics:
-        if "loss" in name.lower() and name != view.facts.loss_metric:
-            words = set(re.findall(r"[^\W_]+", name.lower())) - {"epoch", "lm", "total"}
-            candidates += [(place, name) for place, word in enumerate(_HELD_OUT) if words == {word, "loss"}]
-    return min(candidates)[1] if candidates else None
 
 
 def detect(view: RunView) -> list[Finding]:
-    if (name := validation_loss_name(view)) is None:
+    if (name := view.validation_loss) is None:
         return []
     rows, level = view.overview(name)
     rows = rows.across_attempts(level)

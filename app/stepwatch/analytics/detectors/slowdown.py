@@ -25,13 +25,12 @@ _MOST_BLOCKS = 256
 
 
 def detect(view: RunView, causes: Sequence[Finding] = ()) -> list[Finding]:
-    split = time_split(view)
-    line = split.line
+    line, seconds = time_split(view).line, _step_seconds(view)
     size = max(BLOCK_ROWS, len(line) // _MOST_BLOCKS)
     if len(line) < 2 * FEWEST_BLOCKS * size:
         return []
     starts = np.arange(len(line) % size, len(line), size)
-    paces = np.log(np.add.reduceat(split.steady, starts) / np.add.reduceat(line.steps, starts))
+    paces = np.log(np.add.reduceat(seconds, starts) / np.add.reduceat(line.steps, starts))
     levels = rolling_median(paces, FEWEST_BLOCKS)
     levels[: FEWEST_BLOCKS - 1] = np.nan
     noise = spread(np.diff(paces)) / np.sqrt(2)
@@ -44,27 +43,32 @@ def detect(view: RunView, causes: Sequence[Finding] = ()) -> list[Finding]:
         calm = np.flatnonzero(~slow[:start])[-8 * FEWEST_BLOCKS :]
         usual, active = float(np.exp(median(paces[calm]))), stop >= len(paces) - 1
         near = slice(starts[start - 1], len(line) if stop + 1 >= len(starts) else starts[stop + 1])
-        extra = split.steady[near] / line.steps[near] - usual
+        extra = seconds[near] / line.steps[near] - usual
         level = float(np.exp(median(paces[start:stop]))) - usual
         begin, end = heaviest_stretch(np.clip(extra, -level, 2 * level) - level / 2)
         rows = slice(near.start + begin, len(line) if active else near.start + end)
         if (
-            end > begin
+            end - begin >= 2 * size
             and (result := _describe(view, rows, usual, active))
-            and not _explained(result, causes)
+            and not _explained(view, result, causes)
         ):
             found.append(result)
     return found
 
 
-def _describe(view: RunView, rows: slice, usual: float, active: bool) -> Finding | None:
+def _step_seconds(view: RunView) -> Floats:
+    """Each row without its pauses. Brief delays count, since many of them are a slowdown too."""
     split = time_split(view)
-    line, before = split.line, slice(max(rows.start - 200, 0), rows.start)
+    return split.steady + np.minimum(split.stray, 2 * split.steady)
+
+
+def _describe(view: RunView, rows: slice, usual: float, active: bool) -> Finding | None:
+    line, before = time_split(view).line, slice(max(rows.start - 200, 0), rows.start)
 
     def change(values: Floats) -> tuple[float, float]:
         return mean(values[rows], line.steps[rows]), median(values[before])
 
-    pace = change(split.steady / line.steps)[0]
+    pace = change(_step_seconds(view) / line.steps)[0]
     # A step that grew with its batch is not slower.
     loads = [
         np.divide(*change(amount_per_step(view, metric)))
@@ -100,13 +104,17 @@ def _describe(view: RunView, rows: slice, usual: float, active: bool) -> Finding
     )
 
 
-def _explained(slow: Finding, causes: Sequence[Finding]) -> bool:
-    """Whether causes that came with it account for half of the time lost. An older cause explains nothing."""
+def _explained(view: RunView, slow: Finding, causes: Sequence[Finding]) -> bool:
+    """Whether other findings account for a third of the time lost."""
     first, last = slow.first_step or 0, slow.last_step or 0
+    run_start = int(view.clock.first_step[0]) + FEWEST_BLOCKS * BLOCK_ROWS * view.spacing
     lost = 0.0
     for cause in causes:
         begin, end = cause.first_step or 0, cause.last_step or 0
-        came_with_it = begin >= first - max((last - first) // 2, first // 16)
-        if came_with_it and (cause.severity != "info" or cause.kind != "communication_bound"):
+        erratic = cause.kind == "uneven_load" or cause.evidence.get("slow_step_share", 1) < 0.8
+        # A steady cause that was always there explains no change.
+        if (begin > run_start or erratic) and (
+            cause.severity != "info" or cause.kind != "communication_bound"
+        ):
             lost += ((cause.cost.slowdown or 1) - 1) * max(min(end, last) - max(begin, first), 0)
-    return lost >= ((slow.cost.slowdown or 1) - 1) * (last - first) / 2
+    return lost >= ((slow.cost.slowdown or 1) - 1) * (last - first) / 3

@@ -16,10 +16,10 @@ from stepwatch.analytics.stats import (
     heaviest_stretch,
     mean,
     median,
-    quantile,
     rolling_median,
     row_maxima,
     row_means,
+    row_medians,
 )
 from stepwatch.analytics.units import percent
 from stepwatch.analytics.view import RunView
@@ -43,6 +43,7 @@ NOTICED_SLOWDOWN = 1.035
 WARNED_SLOWDOWN = 1.06
 SIGMAS = 4.5
 FEWEST_STEPS = 12  # Fewer slow steps are a blip.
+LEAST_SHARE_OF_DELAY = 0.35  # For a rank that is slow only now and then.
 MOST_FINDINGS = 8
 _MOST_ACQUITTALS = 3
 
@@ -176,21 +177,34 @@ def _try(history: WorkHistory, ranks: Ints, also_slow: Ints, episode: Episode) -
     if len(steps) < FEWEST_STEPS or not theirs.any():
         return None
     usual = peers(steps.work, steps.stages)
-    excess = row_means((steps.work - usual)[:, theirs])
-    excess = np.clip(excess, quantile(excess, 0.1), quantile(excess, 0.9))
-    certainty = np.divide(mean(excess), math.sqrt(mean((excess - mean(excess)) ** 2) / len(steps)))
+    theirs &= _certainty(steps.work - usual) >= SIGMAS
+    if not theirs.any():
+        return None
+    ranks = steps.grid.ranks[theirs]
     # The step would last as long as the slowest of the others, if the suspects kept their peers' pace.
     others = row_maxima(np.where(theirs | np.isin(steps.grid.ranks, also_slow), usual, steps.work))
     lost = np.maximum(row_maxima(steps.work[:, theirs]) - others, 0)
     masked = np.maximum(row_maxima(steps.work) - others - lost, 0)
     slowdown = 1 + (steps.slowdown(lost + masked) - 1) * np.divide(mean(lost), mean(lost + masked))
     slow_steps = lost > SUSPECT_SHARE / 2 * steps.step_time
-    if not (
-        certainty >= SIGMAS and NOTICED_SLOWDOWN <= slowdown < math.inf and slow_steps.sum() >= FEWEST_STEPS
-    ):
+    if not NOTICED_SLOWDOWN <= slowdown < math.inf or slow_steps.sum() < FEWEST_STEPS:
+        return None
+    # Where ranks take turns to be late, one of them has more turns than the others by chance.
+    delay = row_maxima(steps.work) - row_maxima(usual)
+    if slow_steps.mean() < 0.5 and mean(lost) < LEAST_SHARE_OF_DELAY * mean(delay):
         return None
     active = episode.active and last >= episode.last_step
     return _describe(view, steps, ranks, (first, last), active, float(slowdown), float(slow_steps.mean()))
+
+
+def _certainty(excess: Floats) -> Floats:
+    """For each rank, by how many standard errors it is slower than most. Its extreme steps are trimmed."""
+    ordered, known = np.sort(excess, axis=0), np.isfinite(excess).sum(axis=0)
+    columns, trim = np.arange(excess.shape[1]), known // 10
+    excess = np.clip(excess, ordered[trim, columns], ordered[np.maximum(known - 1 - trim, 0), columns]).T
+    means = row_means(excess)
+    errors = np.sqrt(row_means((excess - means[:, None]) ** 2) / known)
+    return (means - row_medians(means[None], lower=True)) / errors
 
 
 def _slow_phase(steps: Sample, ranks: Ints) -> tuple[str | None, float, float]:

@@ -17,7 +17,6 @@ from stepwatch.analytics.stats import (
 from stepwatch.analytics.units import percent
 from stepwatch.analytics.view import RunView
 from stepwatch.analytics.work_history import (
-    SHORTEST_EPISODE,
     Episode,
     Sample,
     sample,
@@ -29,13 +28,15 @@ from stepwatch.data.table import Floats
 
 # The slowest of many ranks is always somewhat late, so the bar is higher than for a straggler,
 # unless the run has shown that it can do better or the cause is plainly the data.
-NOTICED_SLOWDOWN = 1.08
+NOTICED_SHARE = 0.07
 WARNED_SLOWDOWN = 1.25
 WARNED_SLOWDOWN_BY_DATA = 1.08
 LENGTH_CORRELATION = (
     0.85  # Of forward with backward time, or of tokens with work: the mark of uneven lengths.
 )
 LENGTH_SPREAD = 0.035  # Lengths move every rank's work by at least this share; noise moves a few ranks'.
+FEWEST_STEPS = 30
+BLIPS = 5  # This many of the longest delays may be blips, and count as no longer than the next.
 LARGEST_RANK_SHARE = 0.7  # Of the delay; beyond it, one rank is to blame.
 
 
@@ -43,51 +44,52 @@ def detect(view: RunView) -> list[Finding]:
     history = work_history(view)
     if len(history.ranks) < 2 or not len(history):
         return []
-    # If even the rank that waits least waits longer than the exchange takes, the late one keeps changing.
-    roving = row_minima(history.matrix(lambda each: each.wait))
-    roving -= history.extreme(lambda each: each.least_wait, np.fmin)
-    usual = best_sustained(roving)
-    grown = history.episodes(steadied((roving - usual) / history.step_time) >= 1.5 * GROWTH_NOTICED)
-    outright = history.episodes(steadied(roving / history.step_time) >= GROWTH_NOTICED)
+    # Waiting beyond what the exchange itself takes is waiting for another rank.
+    waiting = row_means(history.matrix(lambda each: each.wait))
+    waiting -= history.extreme(lambda each: each.least_wait, np.fmin)
+    usual = best_sustained(waiting)
+    grown = history.episodes(steadied((waiting - usual) / history.step_time) >= GROWTH_NOTICED)
     grown.sort(key=lambda episode: (not episode.active, -history.logged[episode.columns].sum()))
-    tried = (_try(view, each, history.over(each, roving) - usual) for each in grown[:MOST_EPISODES])
-    found = [each for each in tried if each]
-    for episode in outright[::-1][:2]:
-        covered = any(
-            (each.first_step or 0) <= episode.last_step and episode.first_step <= (each.last_step or 0)
-            for each in found
-            if each.severity != "info" and each.active >= episode.active
-        )
-        if not covered and (result := _try(view, episode, None)):
-            found = [each for each in found if each.severity != "info"] + [result]
+    found = [each for episode in grown[:MOST_EPISODES] if (each := _try(view, episode, usual))]
+    for episode in history.episodes(steadied(waiting / history.step_time) >= NOTICED_SHARE)[::-1][:2]:
+        inside = [each for each in found if episode.first_step <= (each.last_step or 0) <= episode.last_step]
+        if (whole := _try(view, episode, None)) and all(_outweighs(whole, each) for each in inside):
+            found = [each for each in found if each not in inside] + [whole]
     return found
 
 
-def _try(view: RunView, episode: Episode, growth: float | None) -> Finding | None:
+def _outweighs(whole: Finding, growth: Finding) -> bool:
+    """Whether what looked like growth is only a ripple on a load that was uneven all along."""
+    ripple = (whole.cost.slowdown or 1) - 1 > 3 * ((growth.cost.slowdown or 1) - 1)
+    return ripple or growth.severity == "info"
+
+
+def _try(view: RunView, episode: Episode, before: float | None) -> Finding | None:
+    """With `before`, the wait at the run's best, only the growth since then counts."""
     steps = sample(view, episode.first_step, episode.last_step)
-    if len(steps) < SHORTEST_EPISODE or len(steps.grid.ranks) < 2:
+    if len(steps) < FEWEST_STEPS or len(steps.grid.ranks) < 2:
         return None
     # Less what each rank usually takes, which is the business of the straggler and stage findings.
     usual = row_medians(steps.work.T)
     changing = steps.work - usual
-    changing -= row_means(changing)[:, None]
-    balanced = row_maxima(usual + (steps.work - usual - changing))
-    lost = np.maximum(row_maxima(steps.work) - balanced, 0)
-    lost = np.minimum(lost, quantile(lost, 0.95))  # A blip or two is not a pattern.
+    common = row_medians(changing)
+    changing -= common[:, None]
+    lost = np.maximum(row_maxima(steps.work) - row_maxima(usual) - common, 0)
+    lost = np.minimum(lost, quantile(lost, min(0.97, 1 - BLIPS / len(steps))))
     slowest = np.argmax(np.nan_to_num(steps.work, nan=-1), axis=1)
     if (
         not lost.sum() > 0
         or np.bincount(slowest, np.nan_to_num(lost)).max() > LARGEST_RANK_SHARE * lost.sum()
     ):
         return None
-    if growth is not None:
-        lost *= min(growth / mean(lost), 1)
+    if before is not None:
+        lost *= 1 - before / mean(lost)
     slowdown = steps.slowdown(lost)
-    if not (NOTICED_SLOWDOWN if growth is None else 1 + 1.5 * GROWTH_NOTICED) <= slowdown < np.inf:
+    if not (1 / (1 - NOTICED_SHARE) if before is None else 1 + GROWTH_NOTICED) <= slowdown < np.inf:
         return None
     link = _length_correlation(view, steps, changing)
     by_data = link >= LENGTH_CORRELATION and spread(changing[-32:].ravel()) >= LENGTH_SPREAD * mean(usual)
-    bar = 1 + GROWTH_WARNED if growth is not None else WARNED_SLOWDOWN_BY_DATA if by_data else WARNED_SLOWDOWN
+    bar = 1 + GROWTH_WARNED if before is not None else WARNED_SLOWDOWN_BY_DATA if by_data else WARNED_SLOWDOWN
     span = episode.first_step, episode.last_step
     return finding(
         view,
