@@ -96,7 +96,7 @@ def finding(
     return Finding(
         *(_digest(key), kind, severity, bool(active), ranks, list(nodes), attempt, first, last),
         *(figure(times[0]), figure(times[1]), summary, evidence, advice),
-        FindingCost(figure(slowdown), figure(seconds)),
+        FindingCost(figure(slowdown), figure(seconds) if (seconds or 0) >= 0 else None),
     )
 
 

@@ -1,7 +1,7 @@
 """How long further steps will take, with an 80% interval."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -16,12 +16,14 @@ LASTING_SHARE = 0.03  # if it also covers this share of the run
 LASTING_SECONDS = 900  # or this long.
 RESUMED_STEPS = 8  # A new attempt may have other hardware, so its own speed is believed sooner.
 SHIFT_SIGMAS = 4.0
+WANDER_SIGMAS = 2  # A change this many times the run's wandering is half believed,
+SHARP_SIGMAS = 10  # as is one this many times the wandering right around it.
 SMALLEST_SHIFT = 0.02
 RECENCY = 4  # Where the pace varies, a step's weight grows with its place in the run to this power.
 STEADY_VARIATION = 0.02  # Where it varies by much less than this, all steps weigh the same.
 EPISODE_SHARE = 0.1  # A part of the run counts as at most this far from the usual pace, or four sigmas.
 # Sigmas to each end of the 80% interval. Runs meet delays more often than windfalls.
-SIGMAS_BELOW, SIGMAS_ABOVE = 1.1, 1.6
+SIGMAS_BELOW, SIGMAS_ABOVE = 1.3, 2.1
 SMALLEST_ERROR = 0.0015
 _PARTS = 24
 
@@ -60,7 +62,7 @@ class Forecast:
 
 @shared
 def forecast(view: RunView) -> Forecast | None:
-    split = time_split(view)
+    split = _at_one_resolution(time_split(view))
     if view.newest_step is None or not split.steady.sum() > 0:
         return None
     line = split.line
@@ -70,14 +72,14 @@ def forecast(view: RunView) -> Forecast | None:
     error = _variation(steps, seconds, 0, steps[-1])
     since, belief = _newest_shift(split, steps, seconds)
     if since:
-        before = median(_part_paces(steps, seconds, 0, steps[since]))
         after = _weighted_pace(_part_paces(steps, seconds, steps[since], steps[-1]))
-        wander = math.hypot(
-            _variation(steps, seconds, 0, steps[since]),
-            _variation(steps, seconds, steps[since], steps[-1], 6),
+        # Against all that came before, and, if the change is very sharp, against the stretch just before.
+        starts = (max(steps[since] - times * (steps[-1] - steps[since]), 0) for times in (0.5, 2))
+        clarity, wander = max(
+            _clarity(steps, seconds, 0, steps[since], WANDER_SIGMAS),
+            *(_clarity(steps, seconds, start, steps[since], SHARP_SIGMAS) for start in starts),
         )
-        # A run whose pace has wandered as far before is likely to wander back.
-        belief *= float(np.divide((after - before) ** 2, (after - before) ** 2 + (2 * wander) ** 2))
+        belief *= clarity
         pace, rival = belief * after + (1 - belief) * pace, (pace + after) / 2
         rival, error = (pace if belief > 0.9 else rival), belief * wander + (1 - belief) * error
     recurring, one_off = _stray_paces(split, float(steps[-1]))
@@ -93,6 +95,17 @@ def forecast(view: RunView) -> Forecast | None:
     )
 
 
+def _at_one_resolution(split: TimeSplit) -> TimeSplit:
+    """Buckets hide frequent stray pauses in their pace, so the single steps after them must hold theirs too."""
+    single = np.arange(len(split.line)) > np.flatnonzero(split.line.logged > 1).max(initial=-1)
+    sizes = np.sort(split.stray[single & (split.stray > 0)])
+    if single.all() or len(sizes) < 5:
+        return split
+    folded = np.where(single, np.minimum(split.stray, sizes[-3]), 0)
+    shares = np.where(single, split.line.steps, 0) / split.line.steps[single].sum()
+    return replace(split, steady=split.steady + folded.sum() * shares, stray=split.stray - folded)
+
+
 def _part_paces(steps: Floats, seconds: Floats, first: float, last: float, parts: int = _PARTS) -> Floats:
     edges = np.linspace(first, last, parts + 1)
     paces = np.diff(np.interp(edges, steps, seconds)) / np.diff(edges)
@@ -101,6 +114,19 @@ def _part_paces(steps: Floats, seconds: Floats, first: float, last: float, parts
 
 def _variation(steps: Floats, seconds: Floats, first: float, last: float, parts: int = _PARTS // 2) -> float:
     return float(np.std(_without_episodes(_part_paces(steps, seconds, first, last, parts))))
+
+
+def _clarity(
+    steps: Floats, seconds: Floats, first: float, change: float, sigmas: float
+) -> tuple[float, float]:
+    """From 0 to 1, how far a change exceeds the wandering of the pace on both sides; and that wandering."""
+    before, after = (
+        median(_part_paces(steps, seconds, *ends, 6)) for ends in ((first, change), (change, steps[-1]))
+    )
+    wander = math.hypot(
+        _variation(steps, seconds, first, change), _variation(steps, seconds, change, steps[-1], 6)
+    )
+    return float(np.nan_to_num(1 / (1 + np.divide(sigmas * wander, after - before) ** 2))), wander
 
 
 def _without_episodes(paces: Floats) -> Floats:
@@ -132,11 +158,6 @@ def _newest_shift(split: TimeSplit, steps: Floats, seconds: Floats) -> tuple[int
     by_count = (logged - BLIP_STEPS) / (LASTING_STEPS - BLIP_STEPS)
     share = (steps[-1] - steps[since]) / steps[-1]
     by_length = max(share / LASTING_SHARE, (seconds[-1] - seconds[since]) / LASTING_SECONDS) * 2 - 1
-    # Back at the speed of most of the run, there is nothing new to believe.
-    after = (seconds[-1] - seconds[since]) / (steps[-1] - steps[since])
-    usual = median(_part_paces(steps, seconds, 0, steps[since]))
-    if abs(after - usual) < SMALLEST_SHIFT * usual:
-        return 0, 0
     return since, float(min(max(min(by_count, by_length), 0), 1))
 
 

@@ -128,13 +128,20 @@ def _find_schedule(line: Timeline, excess: Floats) -> tuple[Schedule, Floats] | 
     # Small pauses first: a checkpoint often falls on the same step as an evaluation.
     while len(sizes) >= 2 and tried < 12:
         rows = np.flatnonzero(excess >= sizes[0])
-        gaps = np.diff(line.stop[rows]).astype(float)
-        periods = {median(gaps), median(gaps[len(gaps) // 2 :]), float(np.sort(gaps)[len(gaps) * 3 // 4])}
+        # Buckets blur pauses that are closer than their width, so single steps have a say of their own.
+        periods = _common_gaps(line.stop[rows]) | _common_gaps(line.stop[rows[line.logged[rows] == 1]])
         for period in sorted(periods):
             if found := _fit(line, excess, rows, period):
                 return found
         sizes, tried = sizes[sizes > 2 * sizes[0]], tried + 1
     return None
+
+
+def _common_gaps(steps: Ints) -> set[float]:
+    gaps = np.diff(steps).astype(float)
+    if not len(gaps):
+        return set()
+    return {median(gaps), median(gaps[len(gaps) // 2 :]), float(np.sort(gaps)[len(gaps) * 3 // 4])}
 
 
 def _fit(line: Timeline, excess: Floats, rows: Ints, period: float) -> tuple[Schedule, Floats] | None:

@@ -75,7 +75,9 @@ def _throttled(view: RunView, history: GpuHistory) -> tuple[Mask, Floats, Floats
     reasons = np.where((masks >= 0) & (masks < 2**32), masks, 0).astype(np.int64)
     use = history.of("utilization_pct")
     in_use = np.array([gpu.rank is not None for gpu in view.gpus]) | (reasons > IDLE)
-    busy = np.where(np.isnan(use), in_use, use >= BUSY_PERCENT) & (reasons & IDLE == 0)
+    # A stretch in which it went idle has a low mean clock for that reason.
+    never_idle = (use >= 1.5 * BUSY_PERCENT) | (history.of("utilization_pct", "min") >= BUSY_PERCENT)
+    busy = np.where(np.isnan(use), in_use, never_idle) & (lowest != IDLE) & (reasons & IDLE == 0)
     usual, names = np.full(clock.shape, np.nan), np.array([gpu.name or "" for gpu in view.gpus])
     for name in np.unique(names):
         # The upper median, so that one slow GPU of two is compared with the other.

@@ -88,7 +88,7 @@ def detect(view: RunView) -> list[Finding]:
         together[leader] = True
         ranks = np.unique(suspects.rank[together])
         untried &= ~(np.isin(suspects.rank, ranks) & (shared > 0))
-        also_slow = suspects.rank[alike | (suspects.share >= suspects.share[leader]) & (shared > 0)]
+        also_slow = suspects.rank[alike | ((suspects.share >= 2 * SUSPECT_SHARE) & (shared > 0))]
         result = _try(history, ranks, also_slow, episode)
         found += [result] if result else []
         acquittals += result is None

@@ -1,0 +1,157 @@
+"""`stepwatch status`: a run's verdict and headline figures, or one line for each recent run."""
+
+import argparse
+import json
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from stepwatch.analytics.findings import SEVERITY_ORDER
+from stepwatch.analytics.units import compact, duration, number, percent
+from stepwatch.cli import CommandError
+from stepwatch.cli.remote import add_url_argument, connect
+from stepwatch.client.http import Connection, Refused, run_path
+from stepwatch.contract.errors import Invalid
+from stepwatch.contract.limits import check_run_id
+
+EXIT_CRITICAL = 3  # 1 is a failure to ask, and 2 a wrong argument.
+_MOST_FINDINGS = 10
+_BASES = {"declared": "of the declared peak", "flops": "MFU", "best_observed": "of its best"}
+
+Report = dict[str, Any]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("id", nargs="?", metavar="ID", help="the run (default: recent runs, worst first)")
+    parser.add_argument("--json", action="store_true", help="print JSON, for scripts")
+    parser.add_argument("--project", help="without ID: only this project's runs")
+    parser.add_argument("--limit", type=int, default=20, help="without ID: how many runs (default: 20)")
+    add_url_argument(parser)
+    parser.epilog = f"The exit code is {EXIT_CRITICAL} if a run shown is critical, 1 on an error, and else 0."
+
+
+def run(args: argparse.Namespace) -> int:
+    with connect(args) as server:
+        if args.id is None:
+            reports, total = _recent(server, args.project, args.limit)
+            document: Any = {"runs": reports, "total": total}
+            lines = _table(reports, total)
+        else:
+            reports = [_report(server, server.get(run_path(_checked(args.id))))]
+            document, lines = reports[0], _details(reports[0])
+    if args.json:
+        print(json.dumps(document, indent=2))
+    else:
+        print("\n".join(map(_printable, lines)))
+    return EXIT_CRITICAL if any(report["severity"] == "critical" for report in reports) else 0
+
+
+def _checked(run_id: str) -> str:
+    try:
+        return check_run_id(run_id)
+    except Invalid as error:
+        raise CommandError(str(error)) from None
+
+
+def _report(server: Connection, run: Report) -> Report:
+    heading = {field: run.get(field) for field in ("id", "name", "project")}
+    findings, analytics = (server.get(run_path(run["id"], route)) for route in ("/findings", "/analytics"))
+    return heading | findings | analytics
+
+
+def _recent(server: Connection, project: str | None, limit: int) -> tuple[list[Report], int]:
+    listing = server.get("/api/v1/runs", {"limit": limit} | ({"project": project} if project else {}))
+    reports = []
+    for run in listing["runs"]:
+        try:
+            reports.append(_report(server, run))
+        except Refused as error:
+            if error.status not in (404, 410):  # Deleted since it was listed.
+                raise
+    return sorted(reports, key=lambda report: -SEVERITY_ORDER[report["severity"]]), listing["total"]
+
+
+def _printable(line: str) -> str:
+    """Names and errors come from jobs, and must not steer the terminal."""
+    encoding = sys.stdout.encoding or "utf-8"
+    plain = "".join(character if character.isprintable() else " " for character in line)
+    return plain.encode(encoding, "replace").decode(encoding).rstrip()
+
+
+def _steps(report: Report) -> str:
+    done, planned = report["session"]["total_steps"] or 0, report["performance"]["planned_steps"]
+    return f"{done:,}" + (
+        f" of {planned:,} ({percent(report['performance']['progress'])})" if planned else ""
+    )
+
+
+def _throughput(performance: Report) -> str | None:
+    rates = (performance["tokens_per_second"], "tokens"), (performance["cluster_throughput"], "samples")
+    return ", ".join(f"{compact(rate)} {unit}/s" for rate, unit in rates if rate is not None) or None
+
+
+def _table(reports: list[Report], total: int) -> Iterator[str]:
+    if not reports:
+        yield "No runs yet. `stepwatch demo` starts one."
+        return
+    rows = [("RUN", "STATUS", "HEALTH", "STEPS", "LOSS", "ETA", "VERDICT")]
+    for report in reports:
+        performance = report["performance"]
+        figures = number(performance["avg_loss"]), duration(performance["estimated_completion_time"] or None)
+        rows.append(
+            (report["id"], report["status"], report["severity"], _steps(report), *figures, report["verdict"])
+        )
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        yield "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True))
+    if total > len(reports):
+        yield f"The {len(reports)} most recently active of {total:,} runs; --limit shows more."
+
+
+def _figures(report: Report) -> Iterator[tuple[str, str]]:
+    performance = report["performance"]
+
+    def shown(field: str, text: str | None) -> str:
+        reason = report["unavailable"].get(field)
+        return f"unknown. {reason}" if reason else text or ""
+
+    direction, stability = performance["loss_direction"], performance["training_stability"]
+    notes = [
+        number(performance["avg_loss"]),
+        direction,
+        stability is not None and f"stability {stability:.2f}",
+    ]
+    yield "Steps", _steps(report)
+    yield "Loss", shown("avg_loss", ", ".join(filter(None, notes)))
+    yield "Throughput", _throughput(performance) or shown("cluster_throughput", None)
+    if performance["throughput_efficiency"] is not None:
+        yield (
+            "Efficiency",
+            f"{percent(performance['throughput_efficiency'])} {_BASES[performance['efficiency_basis']]}",
+        )
+    yield "Step time", shown("avg_batch_time_ms", duration((performance["avg_batch_time_ms"] or 0) / 1000))
+    if report["status"] != "finished":
+        left, low, high = (
+            duration(performance[key]) for key in ("estimated_completion_time", "eta_low", "eta_high")
+        )
+        yield "ETA", shown("estimated_completion_time", f"{left} (80%: {low} to {high})")
+    if report["goodput"]["ratio"] is not None:
+        yield "Goodput", percent(report["goodput"]["ratio"])
+
+
+def _details(report: Report) -> Iterator[str]:
+    name = f" ({report['name']})" if report["name"] not in (None, "", report["id"]) else ""
+    yield f"{report['id']}{name}: {report['status']}, {report['severity']}"
+    yield report["verdict"]
+    yield ""
+    for label, text in _figures(report):
+        yield f"  {label:12}{text}"
+    for finding in report["findings"][:_MOST_FINDINGS]:
+        lost = finding["cost"]["seconds"]
+        yield ""
+        yield f"  {finding['severity'] if finding['active'] else 'over':12}{finding['summary']}"
+        if finding["active"]:
+            yield f"  {'':12}{f'Lost so far: {duration(lost)}. ' if lost else ''}{finding['advice']}"
+    if (more := len(report["findings"]) - _MOST_FINDINGS) > 0:
+        yield ""
+        yield f"  {more} more; --json shows all."
