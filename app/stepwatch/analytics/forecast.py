@@ -145,10 +145,12 @@ def _newest_shift(split: TimeSplit, steps: Floats, seconds: Floats) -> tuple[int
     """The row at which the speed last changed (0 if never), and from 0 to 1 how far to believe it lasts."""
     since, first = 0, 0
     for _ in range(4):
-        cut = _best_cut(steps[first:], seconds[first:])
-        if not cut:
+        cut, real = _best_cut(steps[first:], seconds[first:])
+        # A change in doubt may have a later one beside it that blurs it.
+        if not cut or (not real and (first or since)):
             break
-        since, first = first + cut, first + cut
+        first += cut
+        since = first if real else since
     if not since:
         return 0, 0
     line = split.line
@@ -161,10 +163,10 @@ def _newest_shift(split: TimeSplit, steps: Floats, seconds: Floats) -> tuple[int
     return since, float(min(max(min(by_count, by_length), 0), 1))
 
 
-def _best_cut(steps: Floats, seconds: Floats) -> int:
-    """The row that best parts two speeds, if they differ by more than the run's own wandering; else 0."""
+def _best_cut(steps: Floats, seconds: Floats) -> tuple[int, bool]:
+    """The row that best parts two speeds (0 if none), and whether they differ by more than the run's noise."""
     if len(steps) < 9:
-        return 0
+        return 0, False
     before, after = steps[3:-3] - steps[0], steps[-1] - steps[3:-3]
     early, late = (seconds[3:-3] - seconds[0]) / before, (seconds[-1] - seconds[3:-3]) / after
     scores = np.abs(late - early) * np.sqrt(before * after)
@@ -177,9 +179,9 @@ def _best_cut(steps: Floats, seconds: Floats) -> int:
         if last > first
     ]
     if len(parts) < 2:
-        return 0
+        return 0, False
     wander = spread(np.concatenate([paces - median(paces) for paces in parts]))
-    return cut if shift > max(SHIFT_SIGMAS * wander, SMALLEST_SHIFT * early[best]) else 0
+    return cut, bool(shift > max(SHIFT_SIGMAS * wander, SMALLEST_SHIFT * early[best]))
 
 
 def _stray_paces(split: TimeSplit, steps: float) -> tuple[float, float]:

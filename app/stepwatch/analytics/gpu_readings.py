@@ -79,10 +79,10 @@ def mean_reading(view: RunView, field: str) -> float | None:
     began, ended = view.time_of(view.speed_start), view.newest_time
     if began is not None and ended is not None and 0 <= began <= ended:
         rows, _ = view.reader.gpu_readings.buckets(field, GPU_COLUMNS, int(began * 1000), int(ended * 1000))
-        if (value := figure(mean(rows.mean, rows.finite))) is not None:
+        if (value := figure(mean(amounts(rows.mean), rows.finite))) is not None:
             return value
     latest = [] if view.replayed else [gpu.latest[field] for gpu in view.gpus if field in gpu.latest]
-    return figure(mean(np.array(latest, float)))
+    return figure(mean(amounts(np.array(latest, float))))
 
 
 def energy_kwh(view: RunView) -> float | None:

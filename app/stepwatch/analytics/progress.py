@@ -112,7 +112,7 @@ def eta(view: RunView) -> Eta:
     if (model := forecast(view)) is None or view.steps_done is None:
         return Eta(reason="Log at least two steps with their times, or with step_time.")
     left = max(planned - view.steps_done, 0)
-    seconds, (low, high) = model.seconds(left), model.interval(left)
+    seconds, low, high = map(float, (model.seconds(left), *model.interval(left)))
     if not math.isfinite(high):
         return Eta(reason="The times of the steps are too far apart to forecast from.")
     return Eta(seconds, low, high, None if view.newest_time is None else round(view.newest_time + seconds, 3))

@@ -66,7 +66,7 @@ def percent(share: float | None) -> str:
     """31%, 4.5% or 99.7%: never 0% or 100% for a share that is not."""
     if share is None:
         return MISSING
-    value = 100 * share
+    value = 100 * min(max(share, -1e300), 1e300)
     if 99.5 <= value < 100:
         return f"{min(value, 99.9):.1f}%"
     return f"{value:.2g}%" if abs(value) < 9.95 else f"{number(round(value, 0))}%"

@@ -83,7 +83,7 @@ def _try(view: RunView, episode: Episode, before: float | None) -> Finding | Non
     ):
         return None
     if before is not None:
-        lost *= 1 - before / mean(lost)
+        lost *= 1 - np.divide(before, mean(lost))
     slowdown = steps.slowdown(lost)
     if not (1 / (1 - NOTICED_SHARE) if before is None else 1 + GROWTH_NOTICED) <= slowdown < np.inf:
         return None
