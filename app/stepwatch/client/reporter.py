@@ -1,0 +1,179 @@
+"""Everything behind `log`: buffer, encoding thread, outbox and sender, and how they are wound down.
+
+Encoding has a thread of its own so that values reach the spool while the sender waits on a silent server.
+"""
+
+import random
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from stepwatch.client.batches import Record, encode_rows, take_rows
+from stepwatch.client.buffer import RowBuffer
+from stepwatch.client.notices import Notices, say
+from stepwatch.client.outbox import Outbox
+from stepwatch.client.sender import Alarm, Sender
+from stepwatch.client.spool import Spool
+
+TICK_SECONDS = (1.6, 2.4)
+PATIENCE_SECONDS = 3.0
+_GOOD_BYTES_PER_SECOND = 200_000  # A server that takes this much is worth waiting for.
+_DISK_PATIENCE_SECONDS = 1.0
+_MOST_MESSAGES = 10_000
+
+
+class Reporter:
+    def __init__(
+        self,
+        url: str | None,
+        spool: Spool,
+        source: Mapping[str, Any],
+        notices: Notices,
+        heartbeat: Callable[[], Mapping[str, Any]] | None,
+        on_seat: Callable[[], None],
+    ) -> None:
+        self._alarm = Alarm()
+        self.buffer = RowBuffer(notices, self._alarm.ring)
+        self.outbox = Outbox(spool, notices)
+        self.sender = Sender(url, self.outbox, notices, heartbeat, on_seat)
+        self._source = source
+        self._notices = notices
+        self._messages: deque[Record] = deque()
+        self._flushes: deque[threading.Event] = deque()
+        self._discarded = 0
+        self._dropped_reported = 0
+        self._batches_encoded = 0
+        self._keeping = False
+        self._closing = False
+        self._encoder = threading.Thread(target=self._encode_forever, name="stepwatch-encode", daemon=True)
+
+    def start(self) -> None:
+        self._encoder.start()
+        threading.Thread(target=self.sender.run, name="stepwatch-send", daemon=True).start()
+        self._alarm.ring()
+
+    @property
+    def dropped(self) -> int:
+        return self.buffer.dropped + self._discarded + self.sender.refused_values
+
+    def post(self, route: str, body: Mapping[str, Any]) -> None:
+        """Queues anything but metrics, from any thread. It goes with the next tick."""
+        if len(self._messages) < _MOST_MESSAGES or route == "finish":
+            self._messages.append(Record.of(route, body))
+        else:
+            self._notices.once("messages", "Events come faster than they can be sent; some are dropped.")
+
+    def flush(self, patience: float = PATIENCE_SECONDS) -> None:
+        """Waits until all that is queued is on the server or, failing that, encoded.
+
+        The wait is `patience`, and longer only while a backlog is being taken at a good rate.
+        """
+        encoded = threading.Event()
+        self._flushes.append(encoded)
+        self.sender.hurried = True
+        self._alarm.ring()
+        self.sender.alarm.ring()
+        start = last_progress = time.monotonic()
+        first_sent = sent = self._sent_bytes()
+        while not (encoded.is_set() and not self.outbox) and not self.sender.stopped:
+            now = time.monotonic()
+            if self._sent_bytes() > sent:
+                sent, last_progress = self._sent_bytes(), now
+            if now > min(last_progress, start + (sent - first_sent) / _GOOD_BYTES_PER_SECOND) + patience:
+                break
+            time.sleep(0.005)
+        self.sender.hurried = False
+        self._await_encoder(encoded.is_set)
+
+    def keep(self) -> None:
+        """From now on, puts what is not sent at once in the spool: the process may die at any moment."""
+        self._keeping = True
+        self.flush(0.0)
+
+    def close(self, patience: float = PATIENCE_SECONDS) -> None:
+        try:
+            self.flush(patience)
+        finally:
+            self.sender.stopped = self._closing = True
+            self.sender.alarm.ring()
+            self._alarm.ring()
+        self._await_encoder(lambda: not self._encoder.is_alive())
+        if self.outbox.spool:
+            say(
+                f"Not everything was sent. To send the rest: stepwatch sync {self.outbox.spool.folder.parent}"
+            )
+        if lost := self.dropped + self.outbox.values_in_memory:
+            say(f"{lost:,} values were dropped.")
+
+    def _sent_bytes(self) -> int:
+        return self.sender.courier.sent_bytes if self.sender.courier else 0
+
+    def _await_encoder(self, finished: Callable[[], bool]) -> None:
+        """Waits while it is working, but not for a disk that hangs."""
+        encoded, last_progress = self._batches_encoded, time.monotonic()
+        while not finished() and time.monotonic() - last_progress < _DISK_PATIENCE_SECONDS:
+            if self._batches_encoded > encoded:
+                encoded, last_progress = self._batches_encoded, time.monotonic()
+            time.sleep(0.002)
+
+    def _encode_forever(self) -> None:
+        jitter = random.Random()
+        next_tick = time.monotonic() + jitter.uniform(0.1, 1.0)  # Ranks start together: spread them out.
+        while True:
+            self._alarm.wait(next_tick - time.monotonic())
+            closing = self._closing
+            flushes = [self._flushes.popleft() for _ in range(len(self._flushes))]
+            behind = False
+            if time.monotonic() >= next_tick:
+                next_tick = time.monotonic() + jitter.uniform(*TICK_SECONDS)
+                behind = bool(self.outbox) and self._batches_encoded > 0 and not self.buffer.woken
+            try:
+                self._encode(last_chance=bool(flushes))
+                if closing or behind or self._keeping or self.sender.failing:
+                    self.outbox.spill()
+            except Exception as error:
+                self._notices.fault("Encoding", error)
+            for flush in flushes:
+                flush.set()
+            if closing:
+                return self.outbox.release()
+
+    def _encode(self, last_chance: bool) -> None:
+        messages = [self._messages.popleft() for _ in range(len(self._messages))]
+        for message in messages:
+            if message.route == "run" or (message.route != "finish" and self.outbox.has_room()):
+                self.outbox.put(message)
+        self.buffer.woken = False
+        self.buffer.read_lazy()
+        left = len(self.buffer.rows)
+        room = True
+        while left > 0:
+            rows, values = take_rows(self.buffer.rows)
+            left -= len(rows)
+            self._batches_encoded += 1
+            if not (room := room and self.outbox.has_room()):
+                self._discarded += values
+                continue
+            for record in encode_rows(rows, self._source):
+                self.outbox.put(record)
+            if left > 0:
+                self.sender.alarm.ring()
+        if last_chance or self.outbox.has_room():
+            self._report_dropped()
+        for message in messages:
+            if message.route == "finish":
+                self.outbox.put(message)
+        self.sender.alarm.ring()
+
+    def _report_dropped(self) -> None:
+        dropped = self.buffer.dropped + self._discarded
+        if dropped > self._dropped_reported:
+            message = (
+                f"{dropped - self._dropped_reported:,} values were dropped: there was no room to keep them."
+            )
+            where = {name: self._source[name] for name in ("rank", "node")}
+            event = {"kind": "values_dropped", "time": time.time(), "message": message, **where}
+            self.outbox.put(Record.of("events", event))
+            self._dropped_reported = dropped

@@ -1,0 +1,1 @@
+"""A small real training job that reports to a server."""

@@ -1,0 +1,1 @@
+from tests.client.conftest import jobs  # noqa: F401
