@@ -14,9 +14,10 @@ from stepwatch.server.access import Access
 from stepwatch.server.background import Background
 from stepwatch.server.edge import Edge
 from stepwatch.server.errors import handle_errors
-from stepwatch.server.routes import analysis, health, ingestion, reading, runs, sign_in
+from stepwatch.server.routes import analysis, health, ingestion, launches, reading, runs, sign_in
 from stepwatch.server.services import Services
 from stepwatch.server.settings import Settings
+from stepwatch.server.shortcut import Shortcut
 from stepwatch.store import Store
 
 
@@ -48,9 +49,11 @@ def create_app(settings: Settings) -> FastAPI:
     app.include_router(reading.router)
     app.include_router(analysis.router)
     app.include_router(runs.router)
+    app.include_router(launches.router)
     app.include_router(health.router)
     app.include_router(sign_in.router)
     app.mount("/static", StaticFiles(directory=STATIC), "static")
+    app.add_middleware(Shortcut, root_path=settings.root_path)
     app.add_middleware(Access, settings=settings)
     app.add_middleware(Edge, root_path=settings.root_path)
     return app
