@@ -86,7 +86,7 @@ def test_faults_are_named_with_their_rank_and_a_hang_alerts_once(start_server, j
             lambda: any(b"job-hang" in r["raw"] and b"finished" in r["raw"].lower() for r in webhook.requests)
         )
     assert (hang["ranks"], hang["evidence"]["phase"]) == ([1], "data")
-    assert len([alert for alert in hang_alerts() if alert["finding"]["active"]]) == 1
+    assert len([alert for alert in hang_alerts() if alert["event"] == "finding_opened"]) == 1
 
     for scenario, rank, phase in [("slow_backward", 1, "backward"), ("slow_loader", 0, "data")]:
         worst = max(findings(scenario, "straggler"), key=lambda found: found["cost"]["seconds"])

@@ -219,7 +219,7 @@ def test_a_dataloader_worker_gets_an_inert_run():
 
 
 class Gpu:
-    """Stands in for `torch.cuda`. Events get the time `queued_until`, and complete once `done_until` passes it."""
+    """Stands in for `torch.cuda`. An event takes `queued_until` as its time, and completes by `done_until`."""
 
     def __init__(self):
         self.queued_until = self.done_until = 0.0
