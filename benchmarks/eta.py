@@ -66,7 +66,8 @@ def main() -> None:
     # Steady: the overall average is right within 1% every time.
     steady = [rows[:, 5] for rows in results.values() if np.abs(rows[:, 2]).max() < 0.01]
     print(
-        f"The 80% interval held {rows[:, 4].mean():.1%} of the time; its median width is {np.median(rows[:, 5]):.2%}"
+        f"The 80% interval held {rows[:, 4].mean():.1%} of the time; its median width is "
+        f"{np.median(rows[:, 5]):.2%}"
     )
     if steady:
         print(f"of the time left, and {np.median(steady):.2%} on the {len(steady)} steady runs.")

@@ -47,7 +47,7 @@ def planted(faults: list[str], seeds: range, verbose: bool) -> None:
                 results.append((size, found, abs(error or 0), bool(others)))
                 if verbose and (not found or others or abs(error or 0) > 0.1):
                     print(
-                        f"  seed {number}, size {size}, steps {job.first_step}-{job.last_step}, error {error}:"
+                        f"  seed {number}, size {size}, steps {job.first_step}-{job.last_step}, error {error}"
                     )
                     for each in diagnose(job.run).findings:
                         print(f"    {each.severity} {each.first_step}-{each.last_step} {each.summary}")

@@ -67,11 +67,15 @@ def simulate(seed: int, fault: str | None = None, size: float = 0.3, ranks: int 
     if fault in ("heavy_stage", "sequence_lengths") or (fault == "slow_rank" and rng.random() < 0.2):
         first, last = 0, count
     culprit = int(rng.integers(world))
-    job = Job(MemoryRun(plan={"total_steps": 20 * count}, distributed={"num_workers": world}), first, last - 1)
+    job = Job(
+        MemoryRun(plan={"total_steps": 20 * count}, distributed={"num_workers": world}), first, last - 1
+    )
+    forward = phases["forward"].copy()
     if fault in SPEED_FAULTS:
         job.ranks = _blamed(fault, culprit, stages)
         exchange, job.slowdown = _plant(rng, fault, size, phases, exchange, slice(first, last), job.ranks)
 
+    tokens = 8192 * (phases["forward"] / forward if fault == "sequence_lengths" else 1)
     work = sum(phases.values())
     seconds = work.max(axis=1) + exchange
     pauses = np.where(np.arange(count) % int(rng.choice([100, 250])) == 0, step * rng.uniform(5, 60), 0)
@@ -85,6 +89,7 @@ def simulate(seed: int, fault: str | None = None, size: float = 0.3, ranks: int 
         stages=stages,
         loss=_loss(rng, job, fault, size, count, world, culprit),
         samples=8,
+        **({"tokens": tokens} if seed % 2 else {}),
         step_time=seconds,
         gradient_sync_time=seconds[:, None] - work,
         **{f"{name}_time": values for name, values in phases.items()},

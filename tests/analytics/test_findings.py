@@ -339,3 +339,22 @@ def test_real_loss_curves():
         for step in label["steps"] if label["label"] in LOSS_KINDS else ():
             near = [each for each in found if each.first_step - 2 <= step <= each.last_step]
             assert [each.kind for each in near] == [LOSS_KINDS[label["label"]]], (name, step)
+
+
+@pytest.mark.parametrize("turn", [1, 5, 30])
+def test_a_slow_rank_that_keeps_changing_blames_no_host(turn):
+    extra = np.zeros((600, 16))
+    extra[np.arange(600), np.random.default_rng(0).integers(16, size=600).repeat(turn)[:600]] = 0.2
+    (found,) = warnings_of(synchronous(extra))
+    assert (found.kind, found.ranks, found.nodes) == ("uneven_load", [], [])
+    assert found.cost.slowdown == approx(1.25 / 1.06, rel=0.03)
+
+
+def test_a_rank_that_reports_ahead_on_a_skewed_clock_causes_nothing():
+    steps, times, loss = np.arange(500), paced(np.ones(500)), falling(500, 0.002)
+    run = MemoryRun().log(steps[:-6], times[:-6], range(15), loss=loss[:-6], step_time=1)
+    run.log(steps, times + 3600, [15], loss=loss * 1.5, step_time=1)
+    for rank in range(16):
+        run.heartbeat(rank, START + 500)
+    analytics, diagnosis = assess(run)
+    assert (diagnosis.findings, analytics.goodput.ratio) == ([], approx(1))

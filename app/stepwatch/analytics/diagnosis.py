@@ -36,7 +36,8 @@ def _verdict(view: RunView, findings: list[Finding]) -> str:
         summary = serious[0].summary.removesuffix(".")
         if state is None:
             return f"{summary}{more}."
-        return f"{state}; {summary[0].lower()}{summary[1:]}{more}."
+        lowered = summary if summary.startswith("GPU") else summary[0].lower() + summary[1:]
+        return f"{state}; {lowered}{more}."
     history = f"{earlier} earlier problem{'s' * (earlier > 1)}" if earlier else ""
     if view.status == "finished":
         return f"{state}, with {history or 'no problem found'}."

@@ -154,7 +154,7 @@ def _same_episode(old: Finding, new: Finding) -> bool:
 
 
 def reconcile(previous: Sequence[Finding], current: Sequence[Finding]) -> list[Finding]:
-    """`current` with the ids that its episodes had in `previous`, plus live episodes that have since cleared."""
+    """`current` with the ids that its episodes had in `previous`, plus live episodes that have cleared."""
     unmatched = sorted(previous, key=lambda each: not each.active)
     taken = {each.id for each in previous}
     merged = []

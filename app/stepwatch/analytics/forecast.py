@@ -85,7 +85,7 @@ def forecast(view: RunView) -> Forecast | None:
     recurring, one_off = _stray_paces(split, float(steps[-1]))
     if not 0 < pace < math.inf:
         return None
-    strays = max(np.count_nonzero(split.stray), 1)
+    strays = max(int(np.count_nonzero(split.stray)), 1)
     error = math.hypot(
         error, SMALLEST_ERROR * pace, recurring / math.sqrt(strays), pace / (len(line) + 1) ** 2
     )
@@ -96,7 +96,7 @@ def forecast(view: RunView) -> Forecast | None:
 
 
 def _at_one_resolution(split: TimeSplit) -> TimeSplit:
-    """Buckets hide frequent stray pauses in their pace, so the single steps after them must hold theirs too."""
+    """Buckets hide frequent stray pauses in their pace, so the single steps after them must too."""
     single = np.arange(len(split.line)) > np.flatnonzero(split.line.logged > 1).max(initial=-1)
     sizes = np.sort(split.stray[single & (split.stray > 0)])
     if single.all() or len(sizes) < 5:
@@ -121,7 +121,8 @@ def _clarity(
 ) -> tuple[float, float]:
     """From 0 to 1, how far a change exceeds the wandering of the pace on both sides; and that wandering."""
     before, after = (
-        median(_part_paces(steps, seconds, *ends, 6)) for ends in ((first, change), (change, steps[-1]))
+        median(_part_paces(steps, seconds, start, stop, 6))
+        for start, stop in ((first, change), (change, steps[-1]))
     )
     wander = math.hypot(
         _variation(steps, seconds, first, change), _variation(steps, seconds, change, steps[-1], 6)
@@ -164,7 +165,7 @@ def _newest_shift(split: TimeSplit, steps: Floats, seconds: Floats) -> tuple[int
 
 
 def _best_cut(steps: Floats, seconds: Floats) -> tuple[int, bool]:
-    """The row that best parts two speeds (0 if none), and whether they differ by more than the run's noise."""
+    """The row that best parts two speeds (0 if none), and whether they differ by more than noise."""
     if len(steps) < 9:
         return 0, False
     before, after = steps[3:-3] - steps[0], steps[-1] - steps[3:-3]
@@ -185,7 +186,7 @@ def _best_cut(steps: Floats, seconds: Floats) -> tuple[int, bool]:
 
 
 def _stray_paces(split: TimeSplit, steps: float) -> tuple[float, float]:
-    """Seconds a step in pauses with no schedule: those that keep coming, and what only the longest adds."""
+    """Seconds a step in stray pauses: those that keep coming, and what only the longest adds."""
     sizes = np.sort(split.stray[split.stray > 0])
     if not len(sizes):
         return 0, 0

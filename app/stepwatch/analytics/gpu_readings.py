@@ -58,7 +58,9 @@ def gpu_grid(view: RunView, field: str, first_ms: int, last_ms: int) -> GpuGrid:
         cells[places, columns] = values
         return cells
 
-    return GpuGrid(starts / 1000, 2**level / 1000, *map(matrix, (rows.finite, rows.mean, rows.min, rows.max)))
+    return GpuGrid(
+        starts / 1000, 2**level / 1000, matrix(rows.finite), *map(matrix, (rows.mean, rows.min, rows.max))
+    )
 
 
 def _columns(view: RunView, slots: Ints) -> Ints:

@@ -13,6 +13,7 @@ from stepwatch.data.table import Floats, Ints
 
 BLOCK = 8
 NEGLIGIBLE_SHARE = 0.02  # Movement below this share of the early loss is movement around zero.
+_EDGE_POINTS = 32
 _LARGEST = 1e100
 
 
@@ -131,7 +132,10 @@ def loss_scale(view: RunView) -> Scale:
 def recent_curve(view: RunView) -> LossCurve:
     """Step for step: the whole of a short run, the newest part of a long one."""
     rows = loss_history(view)
-    return LossCurve.of(rows[int(np.flatnonzero(rows.steps > 1).max(initial=-1)) + 1 :], loss_scale(view))
+    rows = rows[int(np.flatnonzero(rows.steps > 1).max(initial=-1)) + 1 :]
+    # The mean of the few ranks that have reported the newest steps is far noisier than that of all.
+    complete = np.flatnonzero(2 * rows.count > rows.count[-_EDGE_POINTS:].max(initial=0))
+    return LossCurve.of(rows[: complete.max(initial=-1) + 1], loss_scale(view))
 
 
 @shared

@@ -35,6 +35,7 @@ LONE_SIGMAS = 10
 LONE_RISE = math.log(2.1)  # Healthy runs have hard batches that nearly double the loss.
 ODD_SIGMAS = 25  # A smaller brief rise is worth a mention in a run that is otherwise this smooth.
 ODD_RISE = 0.25
+HABIT = 3  # This many of those are what the run's data does, and not worth a mention.
 LONE_OVER_TAIL = 2  # Times the rise that one point in a hundred of this run reaches.
 RECOVERED_SHARE = 0.2  # A spike is over when this share of its rise, or only noise, is left.
 DIVERGED_RISE = 0.15
@@ -92,7 +93,7 @@ def find_spikes(curve: LossCurve) -> list[Rise]:
 
 
 def _tail_of_brief_rises(rise: Floats, held: Floats, noise: Floats) -> float:
-    """What hard batches do to this run. The few largest are left out, so that they cannot excuse themselves."""
+    """What hard batches do to this run. The largest few are left out, or they would excuse themselves."""
     brief = np.sort(rise[(held < SUSTAINED_SIGMAS * noise) & ~np.roll(rise > SUSTAINED_SIGMAS * noise, 1)])
     return float(brief[-max(len(brief) // 100, 6)]) if len(brief) >= 6 else 0.0
 
@@ -112,9 +113,9 @@ def _follow(curve: LossCurve, seed: int, noise: float) -> tuple[Rise, int]:
     peak = seed + int(np.argmax(curve.height[seed:stop]))
     height = float(curve.height[peak]) - base
     before = median(curve.loss[max(start - 2 * BLOCK, 0) : max(start, 1)])
-    steps = (int(curve.step[place]) for place in (start, stop - 1, peak))
+    steps = int(curve.step[start]), int(curve.step[stop - 1]), int(curve.step[peak])
     losses = before, float(curve.loss[peak]), float(curve.loss[min(stop, len(curve) - 1)])
-    return Rise(*steps, *losses, height, height / noise, bool(len(settled))), stop  # type: ignore[call-arg]
+    return Rise(*steps, *losses, height, height / noise, bool(len(settled))), stop
 
 
 def find_divergence(curve: LossCurve) -> Rise | None:
@@ -153,9 +154,9 @@ def find_divergence(curve: LossCurve) -> Rise | None:
         return None
     peak = start + int(np.argmax(since))
     before = median(curve.loss[max(start - 2 * size, 0) : max(start, 1)])
-    steps = (int(curve.step[place]) for place in (start, -1, peak))
+    steps = int(curve.step[start]), int(curve.step[-1]), int(curve.step[peak])
     losses = before, float(curve.loss[peak]), median(curve.loss[-size:])
-    return Rise(*steps, *losses, height, height / noise, False)  # type: ignore[call-arg]
+    return Rise(*steps, *losses, height, height / noise, False)
 
 
 def _zoom(view: RunView, first_step: int, last_step: int) -> LossCurve:
@@ -221,4 +222,6 @@ def spikes(view: RunView) -> list[Rise]:
                 found.append(replace(spike, recovered=spike.recovered or spike.last_step < settled))
     diverged = divergence(view)
     kept = [spike for spike in found if diverged is None or spike.last_step < diverged.first_step]
+    if sum(spike.harmless for spike in kept) >= HABIT:
+        kept = [spike for spike in kept if not spike.harmless]
     return sorted(kept, key=lambda spike: spike.first_step)

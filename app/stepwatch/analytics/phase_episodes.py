@@ -50,10 +50,16 @@ def phase_episodes(history: WorkHistory, seconds: Floats, noticed_share: float) 
     grown = (steadied((seconds - usual) / step) >= GROWTH_NOTICED) & (
         steadied(shares) - best_sustained(shares) >= GROWTH_NOTICED / 4
     )
+    growths = [
+        history.sharpened(each, history.over(each, seconds) - usual) for each in history.episodes(grown)
+    ]
     found = [
         PhaseEpisode(episode, history.over(episode, seconds), history.over(episode, step), before)
-        for holds, before in ((grown, usual), (steadied(shares) >= noticed_share, None))
-        for episode in history.episodes(holds)
+        for episodes, before in (
+            (growths, usual),
+            (history.episodes(steadied(shares) >= noticed_share), None),
+        )
+        for episode in episodes
     ]
     found = [each for each in found if each.step_time > 0 and each.lost > 0]
     clear = [each for each in found if each.usual is not None and each.lost >= GROWTH_WARNED * each.step_time]

@@ -32,10 +32,8 @@ def current_epoch(view: RunView) -> int | None:
     epochs = amounts(view.newest_of_each_rank("epoch")[1])
     slowest = np.fmin.reduce(epochs, initial=np.nan)
     if np.isnan(slowest) and view.plan.steps_per_epoch and view.newest_step is not None:
-        # A rank that has only logged a setting or an evaluation is not behind.
-        training = set(np.unique(view.tail(view.clock_metric or "", 1).rank).tolist())
-        steps = [rank.step for rank in view.ranks if rank.step and rank.rank not in training]
-        step = min([view.newest_step, *(step for step in steps if step >= view.clock.first_step.min())])
+        # A rank that has only logged a setting at step 0 is not behind.
+        step = min([view.newest_step, *(rank.step for rank in view.ranks if rank.step)])
         slowest = (step + 1 - view.origin) / view.plan.steps_per_epoch
     return math.floor(slowest + 1e-9) if slowest <= MAX_STEP else None
 

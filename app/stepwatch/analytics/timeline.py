@@ -4,10 +4,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from stepwatch.analytics.stats import LONGEST_DURATION, durations, figure
+from stepwatch.analytics.stats import LONGEST_DURATION, durations, figure, median
 from stepwatch.analytics.view import RunView, shared
 from stepwatch.data.buckets import Buckets
 from stepwatch.data.table import Floats, Ints, Table, group_starts, sort_order
+
+_EDGE_ROWS = 64
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,7 @@ class Timeline(Table):
         start, began = np.roll(rows.last_step, 1), np.roll(rows.last_time, 1)
         start[firsts], began[firsts] = rows.first_step[firsts], rows.first_time[firsts]
         seconds = rows.last_time - began
+        _mend_the_live_edge(rows, start, seconds)
         if len(step_times):
             elapsed = np.add.reduceat(np.where(np.isfinite(seconds), seconds, 0), firsts)
             no_clock = np.isin(rows.attempt, rows.attempt[firsts[elapsed <= 0]])
@@ -50,6 +53,19 @@ class Timeline(Table):
         """Elapsed time ÷ steps."""
         seconds = self.seconds.sum()
         return figure(seconds / self.steps.sum(dtype=float)) if seconds > 0 else None
+
+
+def _mend_the_live_edge(rows: Buckets, start: Ints, seconds: Floats) -> None:
+    """Where fewer ranks have reported so far, a step's time may pass to another node's clock."""
+    edge = np.arange(max(len(rows) - _EDGE_ROWS, 1), len(rows))
+    steps = rows.last_step[edge] - start[edge]
+    usual = median(seconds[edge] / steps) * steps
+    thinning = (rows.count[edge] <= rows.count[edge - 1]) & (
+        rows.count[edge] < rows.count[edge].max(initial=0)
+    )
+    at_the_end = np.logical_and.accumulate(thinning[::-1])[::-1]
+    handed_over = at_the_end & (rows.count[edge] < rows.count[edge - 1]) & (rows.steps[edge] == 1)
+    seconds[edge] = np.where(handed_over & (np.abs(seconds[edge] - usual) > usual / 2), usual, seconds[edge])
 
 
 def values_at(rows: Buckets, steps: Ints, values: Floats | None = None) -> Floats:

@@ -87,13 +87,16 @@ class RunView:
 
     @shared
     def points(self, metric: str, first_step: int, last_step: int) -> Points:
-        """Exact values. A range inside the window costs no further read."""
+        """Exact values. A range inside a window that was read already costs no further read."""
         last_step = min(last_step, self.last_step)
         if not self.has(metric) or first_step > last_step:
             return Points.empty()
-        if first_step >= self.window_start and (first_step, last_step) != (self.window_start, self.last_step):
-            return self.in_window(metric).between(first_step, last_step)
-        return self.reader.kept.points(metric, first_step, last_step)
+        if first_step >= self.window_start and ("window", metric) in self.memory:
+            return self.memory["window", metric].between(first_step, last_step)
+        points = self.reader.kept.points(metric, first_step, last_step)
+        if (first_step, last_step) == (self.window_start, self.last_step):
+            self.memory["window", metric] = points
+        return points
 
     def in_window(self, metric: str) -> Points:
         return self.points(metric, self.window_start, self.last_step)

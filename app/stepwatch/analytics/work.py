@@ -26,7 +26,7 @@ def timing_source(view: RunView) -> str | None:
 
 
 def total_wait(view: RunView, of: Callable[[str], Floats], like: Floats) -> Floats:
-    """A wait that a rank never reports is none; one that it usually reports is unknown where it is missing."""
+    """A wait that a rank never reports is none; one that it usually reports is unknown where missing."""
     total = np.zeros_like(like)
     for metric in filter(view.has, WAIT_METRICS):
         seconds = of(metric)

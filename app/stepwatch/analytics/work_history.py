@@ -8,12 +8,13 @@ import numpy as np
 
 from stepwatch.analytics.stats import (
     Mask,
+    durations,
+    heaviest_stretch,
     mean,
+    quantile,
     rolling_median,
     row_maxima,
-    row_means,
     row_medians,
-    row_minima,
     stretches,
 )
 from stepwatch.analytics.timeline import timeline
@@ -26,6 +27,9 @@ RECENT_COLUMN_STEPS = 8
 SHORTEST_EPISODE = 20  # Logged steps.
 _WIDEST_BESIDE_WINDOW = 128  # Logged steps in a column; a finer level bridges from a wider one.
 _LEVELS_APART = 4
+# Past this many values, columns are no finer than the summaries that a store keeps for each rank.
+_MOST_EXACT_VALUES = 400_000
+_SUMMARY_STEPS, _SUMMARY_VALUES = 128, 65_536
 _SAMPLE_VALUES = 50_000
 
 
@@ -108,6 +112,20 @@ class WorkHistory:
         ]
         return [self.episode(*bounds) for bounds in lasting]
 
+    def sharpened(self, episode: Episode, lost: float) -> Episode:
+        """With the steps at which step time rose and fell by `lost`, in place of its columns' edges."""
+        rows = self.view.history("step_time")
+        rows = rows[(rows.last_step >= episode.first_step) & (rows.first_step <= episode.last_step)]
+        extra = durations(rows.mean) - (self.over(episode, self.step_time) - lost)
+        begin, end = heaviest_stretch((np.clip(extra, -lost, 2 * lost) - lost / 3) * rows.steps)
+        if rows.steps[begin:end].sum() < SHORTEST_EPISODE:
+            return episode
+        first = int(rows.first_step[begin])
+        last = episode.last_step if episode.active else int(rows.last_step[end - 1])
+        inside = np.flatnonzero((self.first_steps >= first) & (self.last_steps <= last))
+        columns = slice(int(inside[0]), int(inside[-1]) + 1) if len(inside) else episode.columns
+        return Episode(columns, min(first, last), last, episode.active)
+
     def over(self, episode: Episode, values: Floats) -> float:
         """The usual value in an episode, which its partly affected first and last columns do not dilute."""
         columns = episode.columns
@@ -125,18 +143,22 @@ def steadied(values: Floats) -> Floats:
 
 
 def _coarse_grids(view: RunView) -> list[Grid]:
-    """Buckets up to the window. Each grid ends on a bucket's edge, which the store can serve from summaries."""
+    """Buckets up to the window. Each grid ends on a bucket's edge, so that summaries can serve it."""
     if timing_source(view) is None or not len(view.clock):
         return []
     first, start, newest = int(view.clock.first_step.min()), view.window_start, view.newest_step or 0
-    level = max(level_for(first, newest, COLUMNS), (RECENT_COLUMN_STEPS * view.spacing - 1).bit_length())
+    finest = (RECENT_COLUMN_STEPS * view.spacing - 1).bit_length()
+    ranks = max(len(view.ranks), 1)
+    if int(view.clock.count.sum()) > _MOST_EXACT_VALUES:
+        finest = max(finest, (min(_SUMMARY_STEPS, _SUMMARY_VALUES // ranks) * view.spacing - 1).bit_length())
+    level = max(level_for(first, newest, COLUMNS), finest)
     grids = []
     while first < start:
-        fine_enough = 2**level <= _WIDEST_BESIDE_WINDOW * view.spacing
+        fine_enough = level == finest or 2**level <= _WIDEST_BESIDE_WINDOW * view.spacing
         edge = -(-start >> level) << level if fine_enough else ((start >> level) - 1) << level
         if edge > first:
             grids.append(grid(view, first >> level << level, edge - 1, level))
-        first, level = max(first, edge), level - _LEVELS_APART
+        first, level = max(first, edge), max(level - _LEVELS_APART, finest)
     return [each for each in grids if len(each)]
 
 
@@ -182,7 +204,7 @@ def peers(matrix: Floats, stages: Ints) -> Floats:
 
 @dataclass(frozen=True)
 class Sample:
-    """Steps from an episode, exactly, for which most ranks have reported."""
+    """Steps from an episode, exactly, for which most ranks have reported. Rare long ones are left out."""
 
     grid: Grid
     rows: Mask
@@ -205,11 +227,17 @@ class Sample:
     def stages(self) -> Ints:
         return stages_of(self.grid.view, self.grid.ranks)
 
+    def newest(self, steps: int) -> "Sample":
+        """Fewer steps, for a look at metrics that are not read yet."""
+        kept = self.grid.bucket[self.rows][-steps:]
+        if len(self.grid) * len(self.grid.ranks) <= _SAMPLE_VALUES:
+            return self
+        source = grid(self.grid.view, int(kept[0]), int(kept[-1]))
+        return Sample(source, np.isin(source.bucket, kept))
+
     def slowdown(self, lost: Floats) -> float:
-        """Step time ÷ step time less `lost`. A few long steps, such as evaluations, are left out."""
-        usual = self.step_time - lost
-        kept = usual <= 2 * row_medians(usual[None])[0]
-        return float(np.divide(mean(self.step_time[kept]), mean(usual[kept])))
+        """Step time ÷ step time less `lost`."""
+        return float(np.divide(mean(self.step_time), mean(self.step_time - lost)))
 
 
 def sample(view: RunView, first_step: int, last_step: int) -> Sample:
@@ -222,7 +250,9 @@ def sample(view: RunView, first_step: int, last_step: int) -> Sample:
         source = grid(view, max(first_step, middle - wanted // 2), min(last_step, middle + wanted // 2))
     inside = (source.bucket >= first_step) & (source.bucket <= last_step)
     reported = np.isfinite(source.work).sum(axis=1)
-    return Sample(source, inside & (reported >= max(0.75 * reported[inside].max(initial=0), 1)))
+    inside &= reported >= max(0.75 * reported[inside].max(initial=0), 1)
+    lengths = row_maxima(source.step_time)
+    return Sample(source, inside & (lengths <= 2 * quantile(lengths[inside], 0.9)))
 
 
 def seconds_lost(view: RunView, first_step: int, last_step: int, slowdown: float) -> float:

@@ -119,7 +119,7 @@ def _figures(report: Report) -> Iterator[tuple[str, str]]:
     notes = [
         number(performance["avg_loss"]),
         direction,
-        stability is not None and f"stability {stability:.2f}",
+        None if stability is None else f"stability {stability:.2f}",
     ]
     yield "Steps", _steps(report)
     yield "Loss", shown("avg_loss", ", ".join(filter(None, notes)))

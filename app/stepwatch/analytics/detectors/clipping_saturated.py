@@ -27,9 +27,11 @@ def detect(view: RunView) -> list[Finding]:
             "warning" if share >= WARNED_SHARE else "info",
             (int(norms.first_step[0]), int(norms.last_step[-1])),
             active=True,
-            summary=f"Gradients are clipped in {percent(share)} of steps: their norm is about {number(usual, 3)} "
+            summary=f"Gradients are clipped in {percent(share)} of steps: their norm is about "
+            f"{number(usual, 3)} "
             f"against a threshold of {number(section.threshold, 3)}.",
             evidence={"clipped_share": share, "threshold": section.threshold, "median_norm": usual},
-            advice="Raise training.gradient_clipping above the usual norm, or lower the learning rate if norms grow.",
+            advice="Raise training.gradient_clipping above the usual norm, or lower the learning "
+            "rate if norms grow.",
         )
     ]

@@ -25,10 +25,12 @@ def detect(view: RunView) -> list[Finding]:
             "warning" if late > 0 else "info",
             (view.newest_step, view.newest_step),
             active=True,
-            summary=f"The run will miss its deadline by {duration(late)}, at step {step:,} of {planned_steps(view):,}."
+            summary=f"The run will miss its deadline by {duration(late)}, at step {step:,} of "
+            f"{planned_steps(view):,}."
             if late > 0
             else f"The run should finish only {duration(-late)} before its deadline.",
             evidence={"seconds_late": late, "step_at_deadline": step},
-            advice=f"Save a checkpoint before step {step:,} and resume in a new job, or extend the allocation.",
+            advice=f"Save a checkpoint before step {step:,} and resume in a new job, or extend the "
+            "allocation.",
         )
     ]

@@ -25,9 +25,11 @@ def detect(view: RunView) -> list[Finding]:
             summary=f"The loss has risen from {number(rise.before)} to {number(rise.latest)} "
             f"since step {rise.first_step:,} and is not coming back.",
             evidence={"before": rise.before, "latest": rise.latest, "peak": rise.peak, "sigmas": rise.sigmas},
-            advice="It began with a restart: check that the weights, optimizer state and data position were restored."
+            advice="It began with a restart: check that the weights, optimizer state and data "
+            "position were restored."
             if resumed
-            else f"Unless the data or the objective changed there, restart from before step {rise.first_step:,} "
+            else "Unless the data or the objective changed there, restart from before step "
+            f"{rise.first_step:,} "
             "with a lower learning rate.",
             seconds=None if began is None or ended is None else max(ended - began, 0),
         )

@@ -77,9 +77,11 @@ def _memory_errors(view: RunView) -> list[Finding]:
                 ranks=ranks_of([gpu]),
                 nodes=[gpu.node],
                 times=times,
-                summary=f"{gpus_named([gpu])} had {number(count)} uncorrected memory error{'s' * (count != 1)}.",
+                summary=f"{gpus_named([gpu])} had {number(count)} uncorrected memory "
+                f"error{'s' * (count != 1)}.",
                 evidence={"gpus": [gpu.index], "ecc_uncorrected": count},
-                advice=f"Its results may be corrupt. Drain {gpu.node} and restart from a checkpoint before the first.",
+                advice=f"Its results may be corrupt. Drain {gpu.node} and restart from a checkpoint "
+                "before the first.",
                 subject=f"memory of GPU {gpu.index}",
             )
         )

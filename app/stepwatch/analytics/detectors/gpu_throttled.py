@@ -12,7 +12,7 @@ from stepwatch.analytics.stats import Mask, figure, median, row_medians, stretch
 from stepwatch.analytics.units import listed, number, throttle_reasons
 from stepwatch.analytics.view import RunView, shared
 from stepwatch.data.run import Gpu
-from stepwatch.data.table import Floats
+from stepwatch.data.table import Floats, Ints
 
 HEAT = 0x20 | 0x40
 BRAKES = 0x8 | 0x80  # Hardware slowdown and the power brake.
@@ -43,6 +43,11 @@ class Throttle:
         return f"held {at}" + (f" by {listed(self.reasons)}" if self.reasons else "")
 
     @property
+    def summary(self) -> str:
+        one, several = ("is", "are") if self.active else ("was", "were")
+        return f"{gpus_named(self.gpus)} {several if len(self.gpus) > 1 else one} {self.held}."
+
+    @property
     def remedy(self) -> str:
         check = "cooling" if "heat" in self.reasons else "power supply, power limit and clock settings"
         return f"Drain {self.gpus[0].node} or check its {check}."
@@ -66,7 +71,7 @@ class Throttle:
         return during and (bool(set(own) & set(ranks)) if own else self.gpus[0].node in nodes)
 
 
-def _throttled(view: RunView, history: GpuHistory) -> tuple[Mask, Floats, Floats, Floats]:
+def _throttled(view: RunView, history: GpuHistory) -> tuple[Mask, Ints, Floats, Floats]:
     """Which cells are throttled, and each one's reasons, clock and full clock."""
     clock, full = history.of("sm_clock_mhz"), history.of("sm_clock_max_mhz", "max")
     lowest, usual_mask, highest = (history.of("throttle_reasons", each) for each in ("min", "mean", "max"))
@@ -144,8 +149,7 @@ def detect(view: RunView) -> list[Finding]:
             ranks=ranks_of(each.gpus),
             nodes=[each.gpus[0].node],
             times=each.times,
-            summary=f"{gpus_named(each.gpus)} {(('was', 'were'), ('is', 'are'))[bool(each.active)][len(each.gpus) > 1]} "
-            f"{each.held}.",
+            summary=each.summary,
             evidence=each.evidence,
             advice=each.remedy,
         )

@@ -30,7 +30,8 @@ def detect(view: RunView) -> list[Finding]:
                 each.severity(WARNED_SHARE),
                 span,
                 active=each.episode.active,
-                summary=f"Waiting for data {'takes' if each.episode.active else 'took'} {percent(each.share)} "
+                summary=f"Waiting for data {'takes' if each.episode.active else 'took'} "
+                f"{percent(each.share)} "
                 f"of each step ({duration(each.seconds)}{before}).",
                 evidence={
                     "phase": "data",

@@ -34,7 +34,8 @@ def _describe(view: RunView, spike: Rise) -> Finding:
             "sigmas": spike.sigmas,
             "recovered": spike.recovered,
         },
-        advice="If spikes keep coming, lower the learning rate, tighten gradient clipping, or inspect those batches."
+        advice="If spikes keep coming, lower the learning rate, tighten gradient clipping, or "
+        "inspect those batches."
         if spike.recovered
         else f"Keep the checkpoint from before step {spike.first_step:,} until the loss is back.",
     )

@@ -65,5 +65,6 @@ def _describe(
         times=times,
         summary=f"Memory on {gpus_named(gpus)} grows by {size(figure(rate * 3600))} an hour{full}.",
         evidence={"bytes_per_hour": rate * 3600, "seconds_until_full": left},
-        advice="Look for tensors kept across steps, such as a loss added to a total or a list without detach().",
+        advice="Look for tensors kept across steps, such as a loss added to a total or a list "
+        "without detach().",
     )

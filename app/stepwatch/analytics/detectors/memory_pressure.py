@@ -22,7 +22,7 @@ def detect(view: RunView) -> list[Finding]:
     full = np.flatnonzero((now >= NOTICED_SHARE) & (now <= 1))
     if not len(full):
         return []
-    worst, gpus = full[np.argmax(now[full])], [view.gpus[column] for column in full]
+    worst, gpus = full[np.argmax(now[full])], [view.gpus[column] for column in full.tolist()]
     roomy = np.flatnonzero((shares[:, worst] < NOTICED_SHARE) & ~recent)
     times = float(history.start[roomy.max(initial=-1) + 1]), float(history.end[-1])
     free = float(totals[worst] * (1 - now[worst]))
@@ -36,7 +36,7 @@ def detect(view: RunView) -> list[Finding]:
             ranks=ranks_of(gpus),
             nodes=[gpu.node for gpu in gpus],
             times=times,
-            summary=f"Memory is {percent(now[worst])} full on {gpus_named(gpus)}, with {size(free)} to spare.",
+            summary=f"Memory is {percent(now[worst])} full on {gpus_named(gpus)}: {size(free)} is left.",
             evidence={"used_share": now[worst], "free_bytes": free},
             advice="This includes the allocator's cache. If batches vary in size, use a smaller micro-batch "
             "or activation checkpointing.",

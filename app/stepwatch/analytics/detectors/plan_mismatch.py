@@ -37,14 +37,16 @@ def detect(view: RunView) -> list[Finding]:
             "plan.peak_throughput",
             "warning" if share > WARNED_EXCESS else "info",
             f"Throughput is {percent(share)} of the declared peak, so the plan is wrong.",
-            "Raise plan.peak_throughput, or check that `samples` counts one rank's and that replica_size is right.",
+            "Raise plan.peak_throughput, or check that `samples` counts one rank's and that "
+            "replica_size is right.",
             throughput_efficiency=share,
         )
     if utilisation > NOTICED_EXCESS:
         add(
             "plan.peak_flops",
             "warning",
-            f"Model FLOPs utilisation is {percent(utilisation)}, which no hardware reaches, so the plan is wrong.",
+            f"Model FLOPs utilisation is {percent(utilisation)}, which no hardware reaches, so the "
+            "plan is wrong.",
             "Check plan.flops_per_token or flops_per_sample, precision, peak_flops and devices_per_rank.",
             mfu=utilisation,
         )

@@ -44,6 +44,7 @@ def detect(view: RunView) -> list[Finding]:
             evidence={"loss": level, "share_of_run": 1 - start / len(curve)},
             advice="Lower the learning rate, or stop here."
             if start
-            else "Unless it resumed near its end, check the learning rate and that gradients reach the weights.",
+            else "Unless it resumed near its end, check the learning rate and that gradients reach "
+            "the weights.",
         )
     ]

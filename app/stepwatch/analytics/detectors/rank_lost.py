@@ -42,6 +42,7 @@ def detect(view: RunView) -> list[Finding]:
                 "silent_seconds": silence,
                 "reporting_ranks": len(view.ranks) - len(ranks),
             },
-            advice="Check whether its process was killed (dmesg shows the out-of-memory killer) or its node is down.",
+            advice="Check whether its process was killed (dmesg shows the out-of-memory killer) or "
+            "its node is down.",
         )
     ]

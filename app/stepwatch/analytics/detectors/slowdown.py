@@ -36,7 +36,7 @@ def detect(view: RunView, causes: Sequence[Finding] = ()) -> list[Finding]:
     noise = spread(np.diff(paces)) / np.sqrt(2)
     best = np.fmin.accumulate(np.where(np.isfinite(levels), levels, np.nan))
     slow = rolling_median(paces, 1, 1) - best > max(np.log(NOTICED_SLOWDOWN), SIGMAS * noise)
-    found = []
+    found: list[Finding] = []
     for start, stop in stretches(slow, bridge=2)[::-1]:
         if slow[start:stop].sum() < FEWEST_BLOCKS or len(found) >= MOST_FINDINGS:
             continue

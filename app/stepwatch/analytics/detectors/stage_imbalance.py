@@ -20,7 +20,7 @@ def detect(view: RunView) -> list[Finding]:
         return []
     work = stage_medians(history.work, history.stages)
     heaviest = np.argmax(np.nan_to_num(work), axis=1)
-    found = []
+    found: list[Finding] = []
     for stage in np.argsort(-np.bincount(heaviest, history.logged))[:MOST_FINDINGS].tolist():
         own, others = work[:, stage], row_medians(np.delete(work, stage, axis=1))
         # A stage that is heavy but not the heaviest holds nothing up.
@@ -45,7 +45,8 @@ def detect(view: RunView) -> list[Finding]:
                     summary=f"Pipeline stage {name} has more work than the others and "
                     f"{'slows' if episode.active else 'slowed'} every step by {percent(slowdown - 1)}.",
                     evidence={"stage": name, "its_seconds": its, "peers_seconds": usual},
-                    advice=f"{last}Move layers off stage {name}: an even split would cut the step by {percent(gain)}.",
+                    advice=f"{last}Move layers off stage {name}: an even split would cut the step "
+                    f"by {percent(gain)}.",
                     slowdown=slowdown,
                     seconds=seconds_lost(view, *span, slowdown),
                 )

@@ -37,8 +37,10 @@ def detect(view: RunView) -> list[Finding]:
             (int(points.step[late][0]), int(points.step[late][-1])),
             active=True,
             ranks=ranks,
-            summary=f"{percent(share)} of updates are more than {settings.max_staleness} steps stale and are {fate}{mostly}.",
+            summary=f"{percent(share)} of updates are more than {settings.max_staleness} steps "
+            f"stale and are {fate}{mostly}.",
             evidence={"share": share, "max_staleness": np.nanmax(staleness), "limit": settings.max_staleness},
-            advice="Speed up or remove the slow workers, use fewer workers, or raise async_sgd.max_staleness.",
+            advice="Speed up or remove the slow workers, use fewer workers, or raise "
+            "async_sgd.max_staleness.",
         )
     ]

@@ -31,7 +31,10 @@ def detect(view: RunView) -> list[Finding]:
     at = "before its first step" if view.newest_step is None else f"after step {view.newest_step:,}"
     who = named(ranks, nodes_of(view, ranks, view.attempt))
     if view.status == "lost":
-        summary = f"Nothing has arrived from the run for {duration(facts.now - (facts.last_seen or facts.now))}, {at}."
+        summary = (
+            "Nothing has arrived from the run for "
+            f"{duration(facts.now - (facts.last_seen or facts.now))}, {at}."
+        )
         advice = "The job was probably killed, or cannot reach this server. Check the scheduler and its logs."
     elif silent:
         summary = f"{who} went silent, and the run has made no step for {duration(idle)}."
@@ -45,7 +48,8 @@ def detect(view: RunView) -> list[Finding]:
         where = f", with every rank that reports in {phase}" if len(phases) == 1 else ""
         summary = f"The run has made no step for {duration(idle)} {at}{where}."
         advice = (
-            "No rank stands out: suspect the network, or collectives that differ between ranks (NCCL_DEBUG=INFO)."
+            "No rank stands out: suspect the network, or collectives that differ between ranks "
+            "(NCCL_DEBUG=INFO)."
             if phase in _WAITING
             else "Take the ranks' stacks with `py-spy dump`. If this pause is normal, raise plan.stall_after."
         )

@@ -22,7 +22,7 @@ from stepwatch.analytics.stats import (
     row_medians,
 )
 from stepwatch.analytics.units import percent
-from stepwatch.analytics.view import RunView
+from stepwatch.analytics.view import RunView, shared
 from stepwatch.analytics.work import WORK_PHASES, Grid, grid, level_for
 from stepwatch.analytics.work_history import (
     COLUMNS,
@@ -42,13 +42,17 @@ SUSPECT_SHARE = 0.035  # Work beyond its peers', as a share of the step, that ma
 NOTICED_SLOWDOWN = 1.035
 WARNED_SLOWDOWN = 1.06
 SIGMAS = 4.5
+CORROBORATED_SIGMAS = 3  # Where the buckets show it in many more steps than were read exactly.
 FEWEST_STEPS = 12  # Fewer slow steps are a blip.
 LEAST_SHARE_OF_DELAY = 0.35  # For a rank that is slow only now and then.
+BRIEF_STEPS = 100
+TAKING_TURNS = 4  # This many ranks that are each slow briefly are `uneven_load`: no host is to blame.
 MOST_FINDINGS = 8
 _MOST_ACQUITTALS = 3
+_PHASE_STEPS = 48
 
 _ADVICE = {
-    "data": "Its input is slow. Check its data shard, its loader's workers, and the disk and CPU load on {node}.",
+    "data": "Check its data shard, its loader's workers, and the disk and CPU load on {node}.",
     "other": "The time goes between phases. Look for logging, metrics or other code that only it runs.",
     None: "Report data_time, forward_time, backward_time and update_time to see where its time goes.",
 }
@@ -67,6 +71,7 @@ class _Suspects:
     share: Floats
 
 
+@shared
 def detect(view: RunView) -> list[Finding]:
     history = work_history(view)
     if len(history.ranks) < 2 or not len(history):
@@ -78,21 +83,25 @@ def detect(view: RunView) -> list[Finding]:
     while untried.any() and len(found) < MOST_FINDINGS and acquittals < _MOST_ACQUITTALS:
         leader = int(np.argmax(untried))
         episode = history.episode(int(suspects.start[leader]), int(suspects.stop[leader]))
-        shared = np.minimum(suspects.stop, episode.columns.stop) - np.maximum(
+        common = np.minimum(suspects.stop, episode.columns.stop) - np.maximum(
             suspects.start, episode.columns.start
         )
         alike = (suspects.share > suspects.share[leader] / 2) & (
-            2 * shared >= suspects.stop[leader] - suspects.start[leader]
+            2 * common >= suspects.stop[leader] - suspects.start[leader]
         )
         together = untried & alike & _same_node(view, suspects.rank, int(suspects.rank[leader]), episode)
         together[leader] = True
         ranks = np.unique(suspects.rank[together])
-        untried &= ~(np.isin(suspects.rank, ranks) & (shared > 0))
-        also_slow = suspects.rank[alike | ((suspects.share >= 2 * SUSPECT_SHARE) & (shared > 0))]
+        untried &= ~(np.isin(suspects.rank, ranks) & (common > 0))
+        also_slow = suspects.rank[alike | ((suspects.share >= 2 * SUSPECT_SHARE) & (common > 0))]
         result = _try(history, ranks, also_slow, episode)
         found += [result] if result else []
         acquittals += result is None
-    return found
+    brief = [
+        each for each in found if (each.last_step or 0) - (each.first_step or 0) < BRIEF_STEPS * view.spacing
+    ]
+    taking_turns = len({each.ranks[0] for each in brief}) >= TAKING_TURNS
+    return [each for each in found if not (taking_turns and each in brief)]
 
 
 def _suspects(history: WorkHistory) -> _Suspects:
@@ -177,7 +186,10 @@ def _try(history: WorkHistory, ranks: Ints, also_slow: Ints, episode: Episode) -
     if len(steps) < FEWEST_STEPS or not theirs.any():
         return None
     usual = peers(steps.work, steps.stages)
-    theirs &= _certainty(steps.work - usual) >= SIGMAS
+    corroborated = (
+        history.logged[episode.columns].sum() >= 3 * len(steps) and last - first > 100 * view.spacing
+    )
+    theirs &= _certainty(steps.work - usual) >= (CORROBORATED_SIGMAS if corroborated else SIGMAS)
     if not theirs.any():
         return None
     ranks = steps.grid.ranks[theirs]
@@ -203,7 +215,9 @@ def _certainty(excess: Floats) -> Floats:
     columns, trim = np.arange(excess.shape[1]), known // 10
     excess = np.clip(excess, ordered[trim, columns], ordered[np.maximum(known - 1 - trim, 0), columns]).T
     means = row_means(excess)
-    errors = np.sqrt(row_means((excess - means[:, None]) ** 2) / known)
+    errors = (
+        np.sqrt(row_means((excess - means[:, None]) ** 2) / known) / 0.8
+    )  # Trimming hides a fifth of the scatter.
     return (means - row_medians(means[None], lower=True)) / errors
 
 
@@ -242,6 +256,7 @@ def _describe(
     nodes = nodes_of(view, ranks, attempt)
     on_node = [rank for rank in view.ranks_by_attempt.get(attempt, {}).values() if rank.node in nodes]
     whole_node = len(ranks) > 1 and len(ranks) == len(on_node)
+    steps = steps.newest(_PHASE_STEPS)
     phase, its, usual = _slow_phase(steps, slow)
     who = f"Node {nodes[0]} (all {len(ranks)} ranks)" if whole_node else named(ranks, nodes)
     verb = "slowed" if not active else "slows" if whole_node or len(ranks) == 1 else "slow"

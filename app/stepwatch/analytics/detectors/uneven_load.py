@@ -2,16 +2,17 @@
 
 import numpy as np
 
+from stepwatch.analytics.detectors import straggler
 from stepwatch.analytics.findings import Finding, finding
 from stepwatch.analytics.phase_episodes import GROWTH_NOTICED, GROWTH_WARNED, MOST_EPISODES, best_sustained
 from stepwatch.analytics.stats import (
     correlation,
     mean,
+    median,
     quantile,
     row_maxima,
     row_means,
     row_medians,
-    row_minima,
     spread,
 )
 from stepwatch.analytics.units import percent
@@ -19,22 +20,25 @@ from stepwatch.analytics.view import RunView
 from stepwatch.analytics.work_history import (
     Episode,
     Sample,
+    peers,
     sample,
     seconds_lost,
     steadied,
     work_history,
 )
-from stepwatch.data.table import Floats
+from stepwatch.data.table import Floats, Ints
 
 # The slowest of many ranks is always somewhat late, so the bar is higher than for a straggler,
-# unless the run has shown that it can do better or the cause is plainly the data.
+# unless the run has shown that it can do better or the pattern is plainly not noise.
 NOTICED_SHARE = 0.07
-WARNED_SLOWDOWN = 1.25
-WARNED_SLOWDOWN_BY_DATA = 1.08
+WARNED_SLOWDOWN = 1.3
 LENGTH_CORRELATION = (
     0.85  # Of forward with backward time, or of tokens with work: the mark of uneven lengths.
 )
-LENGTH_SPREAD = 0.035  # Lengths move every rank's work by at least this share; noise moves a few ranks'.
+LENGTH_SPREAD = 0.06  # Lengths move every rank's work by at least this share.
+GROWTH_FACTOR = 1.25  # The added wait, as a multiple of the calm wait.
+LONE_LAG_SHARE = 0.08  # Of the usual step, from the latest rank to the next.
+_CORRELATED_STEPS = 48
 FEWEST_STEPS = 30
 BLIPS = 5  # This many of the longest delays may be blips, and count as no longer than the next.
 LARGEST_RANK_SHARE = 0.7  # Of the delay; beyond it, one rank is to blame.
@@ -50,7 +54,13 @@ def detect(view: RunView) -> list[Finding]:
     usual = best_sustained(waiting)
     grown = history.episodes(steadied((waiting - usual) / history.step_time) >= GROWTH_NOTICED)
     grown.sort(key=lambda episode: (not episode.active, -history.logged[episode.columns].sum()))
-    found = [each for episode in grown[:MOST_EPISODES] if (each := _try(view, episode, usual))]
+    # The best stretch of a noisy run is lucky, so growth is measured from all the calm ones.
+    calm = np.ones(len(history), bool)
+    for episode in grown:
+        calm[episode.columns] = False
+    before = mean(steadied(waiting)[calm], history.logged[calm])
+    grown = [history.sharpened(each, history.over(each, waiting) - before) for each in grown[:MOST_EPISODES]]
+    found = [each for episode in grown if (each := _try(view, episode, before))]
     for episode in history.episodes(steadied(waiting / history.step_time) >= NOTICED_SHARE)[::-1][:2]:
         inside = [each for each in found if episode.first_step <= (each.last_step or 0) <= episode.last_step]
         if (whole := _try(view, episode, None)) and all(_outweighs(whole, each) for each in inside):
@@ -65,31 +75,41 @@ def _outweighs(whole: Finding, growth: Finding) -> bool:
 
 
 def _try(view: RunView, episode: Episode, before: float | None) -> Finding | None:
-    """With `before`, the wait at the run's best, only the growth since then counts."""
+    """With `before`, the wait in calm stretches, only the growth since then counts."""
     steps = sample(view, episode.first_step, episode.last_step)
     if len(steps) < FEWEST_STEPS or len(steps.grid.ranks) < 2:
         return None
-    # Less what each rank usually takes, which is the business of the straggler and stage findings.
-    usual = row_medians(steps.work.T)
-    changing = steps.work - usual
+    blamed = [
+        rank
+        for each in straggler.detect(view)
+        if (each.first_step or 0) <= episode.last_step and episode.first_step <= (each.last_step or 0)
+        for rank in each.ranks
+    ]
+    work = np.where(np.isin(steps.grid.ranks, blamed), np.nan, steps.work)
+    usual = _usual_work(work, steps.stages)
+    changing = work - usual
     common = row_medians(changing)
-    changing -= common[:, None]
-    lost = np.maximum(row_maxima(steps.work) - row_maxima(usual) - common, 0)
+    lost = np.maximum(row_maxima(work) - row_maxima(usual) - common, 0)
     lost = np.minimum(lost, quantile(lost, min(0.97, 1 - BLIPS / len(steps))))
-    slowest = np.argmax(np.nan_to_num(steps.work, nan=-1), axis=1)
-    if (
-        not lost.sum() > 0
-        or np.bincount(slowest, np.nan_to_num(lost)).max() > LARGEST_RANK_SHARE * lost.sum()
-    ):
+    slowest = np.argmax(np.nan_to_num(work, nan=-1), axis=1)
+    blame = np.bincount(slowest, np.nan_to_num(lost))
+    if not blame.sum() > 0 or blame.max() > LARGEST_RANK_SHARE * blame.sum():
         return None
     if before is not None:
         lost *= 1 - np.divide(before, mean(lost))
     slowdown = steps.slowdown(lost)
     if not (1 / (1 - NOTICED_SHARE) if before is None else 1 + GROWTH_NOTICED) <= slowdown < np.inf:
         return None
-    link = _length_correlation(view, steps, changing)
-    by_data = link >= LENGTH_CORRELATION and spread(changing[-32:].ravel()) >= LENGTH_SPREAD * mean(usual)
-    bar = 1 + GROWTH_WARNED if before is not None else WARNED_SLOWDOWN_BY_DATA if by_data else WARNED_SLOWDOWN
+    scatter = spread((changing - common[:, None])[-32:].ravel()) / np.float64(mean(usual))
+    by_phases, by_tokens = _length_correlations(steps.newest(_CORRELATED_STEPS))
+    by_data = by_tokens >= LENGTH_CORRELATION or (
+        by_phases >= LENGTH_CORRELATION and scatter >= LENGTH_SPREAD
+    )
+    # Noise makes a tail of late ranks; a fault leaves one rank far behind the next.
+    two_latest = np.partition(np.nan_to_num(work), -2, axis=1)[:, -2:]
+    alone = median(np.diff(two_latest)[:, 0] / steps.step_time) >= LONE_LAG_SHARE and len(usual) > 2
+    plain = by_data or alone or (before is not None and mean(lost) >= GROWTH_FACTOR * before)
+    bar = 1 + GROWTH_WARNED if plain else WARNED_SLOWDOWN
     span = episode.first_step, episode.last_step
     return finding(
         view,
@@ -98,14 +118,16 @@ def _try(view: RunView, episode: Episode, before: float | None) -> Finding | Non
         span,
         active=episode.active,
         summary=f"{'Uneven batches' if by_data else 'Ranks taking turns to be late'} "
-        f"{'slow' if episode.active else 'slowed'} the average step by {percent(slowdown - 1)}; no host is to blame.",
+        f"{'slow' if episode.active else 'slowed'} the average step by {percent(slowdown - 1)}; "
+        "no host is to blame.",
         evidence={
             "cause": "sequence_lengths" if by_data else None,
-            "correlation": link,
+            "forward_backward_correlation": by_phases,
+            "tokens_work_correlation": by_tokens,
             "ranks_that_were_slowest": len(np.unique(slowest)),
             "steps_examined": len(steps),
         },
-        advice="Sequence lengths differ between ranks. Pack or bucket sequences so that each rank gets equal work."
+        advice="Sequence lengths differ between ranks. Pack or bucket them to give each rank equal work."
         if by_data
         else "Look for Python garbage collection (run gc.collect on the same step on every rank), "
         "uneven batches, or loaders that stall now and then.",
@@ -114,15 +136,23 @@ def _try(view: RunView, episode: Episode, before: float | None) -> Finding | Non
     )
 
 
-def _length_correlation(view: RunView, steps: Sample, changing: Floats) -> float:
-    def varying(metric: str) -> Floats:
-        values = steps.of(metric)[-64:]
-        values = values - row_means(values.T)
-        return (values - row_means(values)[:, None]).ravel()
+def _usual_work(work: Floats, stages: Ints) -> Floats:
+    """What each rank takes in every step, which is not uneven load. Within chance, that is its stage's."""
+    own = row_medians(work.T)
+    of_stage = peers(own[None], stages)[0]
+    chance = 5 * spread((work - own)[-32:].ravel()) / np.sqrt(len(work))
+    return np.where(np.abs(own - of_stage) < chance, of_stage, own)
 
-    links = [np.nan]
-    if view.has("forward_time") and view.has("backward_time"):
-        links.append(correlation(varying("forward_time"), varying("backward_time")))
-    if view.has("tokens"):
-        links.append(correlation(varying("tokens"), changing[-64:].ravel()))
-    return float(np.fmax.reduce(links))
+
+def _length_correlations(steps: Sample) -> tuple[float, float]:
+    """Of forward with backward time, and of tokens with work, less each rank's and each step's usual."""
+
+    def varying(values: Floats) -> Floats:
+        values = values - row_medians(values.T)
+        values = (values - row_medians(values)[:, None]).ravel()
+        return np.clip(values, quantile(values, 0.01), quantile(values, 0.99))
+
+    return (
+        correlation(varying(steps.of("forward_time")), varying(steps.of("backward_time"))),
+        correlation(varying(steps.of("tokens")), varying(steps.work)),
+    )
