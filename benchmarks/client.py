@@ -146,8 +146,12 @@ IMPORT = """
 import time
 def megabytes(): return int(open("/proc/self/statm").read().split()[1]) * 4096 / 1e6
 before, start = megabytes(), time.perf_counter()
-import {}
-print('{{"import (ms)": %f, "import (MB)": %f}}' % ((time.perf_counter() - start) * 1e3, megabytes() - before))
+import {0}
+figures = {{"import (ms)": (time.perf_counter() - start) * 1e3, "import (MB)": megabytes() - before}}
+{0}.init
+figures["import and load init (ms)"] = (time.perf_counter() - start) * 1e3
+figures["import and load init (MB)"] = megabytes() - before
+print(__import__("json").dumps(figures))
 """
 
 
@@ -186,9 +190,12 @@ def main():
                 ours |= measured([sys.executable, script, "torch"], env)
             finally:
                 server.terminate()
-    print(f"{'':42}{'stepwatch':>12}{'Trackio':>12}{'Trackio ÷ stepwatch':>22}")
+    print(f"{'':42}{'stepwatch':>12}{'Trackio':>12}{'times better':>14}")
     for name, figure in ours.items():
-        peer = f"{theirs[name]:12,.1f}{theirs[name] / figure:22.2f}" if name in theirs else ""
+        peer = ""
+        if name in theirs:
+            ratio = figure / theirs[name] if name.startswith("values") else theirs[name] / figure
+            peer = f"{theirs[name]:12,.1f}{ratio:14.1f}"
         print(f"{name:42}{figure:12,.1f}{peer}")
 
 

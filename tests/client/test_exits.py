@@ -130,3 +130,15 @@ def test_a_rank_started_by_multiprocessing_reports_its_crash(server, jobs, metho
     jobs.run(server.url, source, ID=run.id)
     assert count(run) == 1
     assert "ZeroDivisionError" in run.get()["attempts"][0]["error"]
+
+
+def test_sigterm_in_the_middle_of_finish_loses_nothing(server, jobs, silent):
+    run = server.handle()
+    interrupted = """
+import threading
+threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGTERM]).start()
+run.finish(timeout=60)
+"""
+    jobs.run(silent, START + interrupted, code=-signal.SIGTERM, ID=run.id)
+    jobs.sync(server.url)
+    assert count(run) == 1

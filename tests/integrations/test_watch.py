@@ -219,7 +219,7 @@ def test_a_dataloader_worker_gets_an_inert_run():
 
 
 class Gpu:
-    """Stands in for `torch.cuda`. An event takes `queued_until` as its time, and completes by `done_until`."""
+    """Stands in for `torch.cuda`. An event's time is `queued_until`; it completes by `done_until`."""
 
     def __init__(self):
         self.queued_until = self.done_until = 0.0

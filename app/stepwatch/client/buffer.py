@@ -3,6 +3,7 @@
 import struct
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from stepwatch.client.notices import Notices
@@ -21,7 +22,8 @@ _MOST_WAITING = 50_000
 _RENAMED = {"time": "time_", "step": "step_"}  # These two are a batch's own columns.
 
 
-class _Layout(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class _Layout:
     names: tuple[str, ...]
     pack: Callable[..., bytes]
     early_rows: int
@@ -53,14 +55,19 @@ class RowBuffer:
     def add(self, values: Mapping[Any, Any], step: int, time: float) -> None:
         if self._waiting:
             self.poll()
-        layout = self._layouts.get(tuple(values))
-        numbers = values.values()
-        if layout is not None and PLAIN_TYPES.issuperset(map(type, numbers)):
-            try:
-                return self._append(layout, step, time, numbers)
-            except struct.error:  # An integer past the range of a double.
-                pass
-        return self._add_carefully(values, step, time)
+        # In a real job this runs with cold caches, where a plain loop beats `map` and set methods.
+        numbers = [*values.values()]
+        for number in numbers:
+            if type(number) is not float and type(number) not in PLAIN_TYPES:
+                return self._add_carefully(values, step, time)
+        if (layout := self._layouts.get(tuple(values))) is None:
+            return self._add_carefully(values, step, time)
+        try:
+            if len(self.rows) < layout.early_rows:
+                return self.rows.append((layout.names, layout.pack(step, time, *numbers)))
+            return self._append(layout, step, time, numbers)
+        except struct.error:  # An integer past the range of a double.
+            return self._add_carefully(values, step, time)
 
     def add_measured(self, values: Mapping[str, float], step: int, time: float) -> None:
         """Adds the client's own measurements, except those that the job logs itself."""
@@ -161,15 +168,14 @@ class RowBuffer:
         self._append(layout, step, time, values.values())
 
     def _append(self, layout: _Layout, step: int, time: float, numbers: Iterable[float]) -> None:
-        names, pack, early_rows, most_rows = layout
-        if len(self.rows) >= early_rows:
-            if len(self.rows) >= most_rows:
-                self.dropped += len(names)
+        if len(self.rows) >= layout.early_rows:
+            if len(self.rows) >= layout.most_rows:
+                self.dropped += len(layout.names)
                 return
             if not self.woken:
                 self.woken = True
                 self._wake()
-        self.rows.append((names, pack(step, time, *numbers)))
+        self.rows.append((layout.names, layout.pack(step, time, *numbers)))
 
 
 def _reader(name: str, host: Any) -> Callable[[], dict[str, float]]:

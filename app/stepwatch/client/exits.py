@@ -55,6 +55,8 @@ class ExitWatcher:
         for session in sessions:
             with suppress(Exception):
                 session.close(ending, PATIENCE_SECONDS / len(sessions))
+        for session in self.sessions:  # A signal may have come in the middle of `finish`.
+            session.reporter.stop()
 
     def _open_sessions(self) -> list[Session]:
         return [session for session in self.sessions if session.open]

@@ -15,6 +15,8 @@ _TORCHRUN = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
 _OPEN_MPI = tuple(f"OMPI_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE"))
 _SLURM = ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", "")
 
+LOOPBACK = ("localhost", "127.0.0.1", "::1", "0.0.0.0", "")
+
 
 @dataclass(frozen=True)
 class Launch:
@@ -42,8 +44,9 @@ class Launch:
 
         if local_rank is None:
             local_rank = number(env, "LOCAL_RANK")
-        if local_rank is None or world_size == 1:  # Started by hand or by `spawn`: take it for one node.
-            local_rank, local_size = rank, world_size
+        if local_rank is None or world_size == 1:  # Started by hand, or by `spawn`.
+            one_node = env.get("MASTER_ADDR", "") in LOOPBACK
+            local_rank, local_size = (rank, world_size) if one_node else (0, 1)
         first = rank - local_rank
         node_ranks = tuple(range(first, first + (local_size or 0))) if first >= 0 else ()
         if names is _SLURM and world_size > 1:

@@ -47,10 +47,10 @@ class Reporter:
         self._batches_encoded = 0
         self._keeping = False
         self._closing = False
-        self._encoder = threading.Thread(target=self._encode_forever, name="stepwatch-encode", daemon=True)
+        self._stopped = False
 
     def start(self) -> None:
-        self._encoder.start()
+        threading.Thread(target=self._encode_forever, name="stepwatch-encode", daemon=True).start()
         threading.Thread(target=self.sender.run, name="stepwatch-send", daemon=True).start()
         self._alarm.ring()
 
@@ -85,7 +85,7 @@ class Reporter:
                 break
             time.sleep(0.005)
         self.sender.hurried = False
-        self._await_encoder(encoded.is_set)
+        self._await_encoder(lambda: encoded.is_set() or self._stopped)
 
     def keep(self) -> None:
         """From now on, puts what is not sent at once in the spool: the process may die at any moment."""
@@ -96,16 +96,20 @@ class Reporter:
         try:
             self.flush(patience)
         finally:
-            self.sender.stopped = self._closing = True
-            self.sender.alarm.ring()
-            self._alarm.ring()
-        self._await_encoder(lambda: not self._encoder.is_alive())
+            self.stop()
         if self.outbox.spool:
             say(
                 f"Not everything was sent. To send the rest: stepwatch sync {self.outbox.spool.folder.parent}"
             )
         if lost := self.dropped + self.outbox.values_in_memory:
             say(f"{lost:,} values were dropped.")
+
+    def stop(self) -> None:
+        """Puts all that is not sent in the spool, and ends both threads."""
+        self.sender.stopped = self._closing = True
+        self.sender.alarm.ring()
+        self._alarm.ring()
+        self._await_encoder(lambda: self._stopped)
 
     def _sent_bytes(self) -> int:
         return self.sender.courier.sent_bytes if self.sender.courier else 0
@@ -138,7 +142,9 @@ class Reporter:
             for flush in flushes:
                 flush.set()
             if closing:
-                return self.outbox.release()
+                self.outbox.release()
+                self._stopped = True
+                return
 
     def _encode(self, last_chance: bool) -> None:
         messages = [self._messages.popleft() for _ in range(len(self._messages))]

@@ -13,11 +13,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from stepwatch.client.launch import Launch, number, process_group
+from stepwatch.client.launch import LOOPBACK, Launch, number, process_group
 from stepwatch.contract.limits import check_run_id
 
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
-_LOOPBACK = ("localhost", "127.0.0.1", "::1", "0.0.0.0", "")
 _TORCHRUN_SPREAD = 60.0  # Its agents start their workers together, right after a rendezvous.
 _DEFAULT_SPREAD = 1800.0  # How long PyTorch waits for a late rank.
 
@@ -84,7 +83,7 @@ def make_ticket(
     if name is None and one_node and ticket.agent:
         name = f"torchrun-{ticket.agent}"
     known = name is not None or bool(job) or launch.world_size == 1
-    name = (name or job or fresh_run_id()) + suffix
+    name = (name or job) + suffix if name or job else fresh_run_id()
     if family is None:
         return _for_run(ticket, name), known
     return replace(ticket, key=_digest([family, ordinal]), run=name), known
@@ -119,7 +118,7 @@ def _master(launch: Launch, env: Mapping[str, str]) -> str:
         return ""
     if not host and any(name in env for name in ("SLURM_JOB_ID", "PMIX_NAMESPACE", "STEPWATCH_RUN_ID")):
         return ""
-    return f"{launch.node if host in _LOOPBACK else host}:{env.get('MASTER_PORT', '')}"
+    return f"{launch.node if host in LOOPBACK else host}:{env.get('MASTER_PORT', '')}"
 
 
 def _restarts(env: Mapping[str, str]) -> int:

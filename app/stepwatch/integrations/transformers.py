@@ -50,8 +50,7 @@ class StepwatchCallback(TrainerCallback):  # type: ignore[misc]
         if self._steps is not None and self._steps.active and self._steps.in_step:
             self._steps.end_step()  # The update was skipped.
         self._run.log({"epoch": state.epoch}, state.global_step)
-        if control.should_save and self._steps is not None and self._steps.active:
-            self._steps.begin_pause("checkpoint")  # No hook comes just before one.
+        self._pause_for_checkpoint(control.should_save and not control.should_evaluate)
 
     @harmless
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **parts: Any) -> None:
@@ -63,6 +62,7 @@ class StepwatchCallback(TrainerCallback):  # type: ignore[misc]
     @harmless
     def on_evaluate(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         self._mark("evaluation", state)
+        self._pause_for_checkpoint(control.should_save)
 
     @harmless
     def on_save(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
@@ -73,6 +73,11 @@ class StepwatchCallback(TrainerCallback):  # type: ignore[misc]
     @harmless
     def on_train_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         self._run.finish()
+
+    def _pause_for_checkpoint(self, comes_next: bool) -> None:
+        """No hook comes just before a checkpoint."""
+        if comes_next and self._steps is not None and self._steps.active:
+            self._steps.begin_pause("checkpoint")
 
     def _mark(self, kind: str, state: Any) -> None:
         if state.is_world_process_zero and self._steps is not None and self._steps.active:

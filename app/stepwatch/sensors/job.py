@@ -1,5 +1,6 @@
 """Samples a job's GPUs from inside it: each GPU once, by one rank of its node."""
 
+import os
 import socket
 import sys
 import threading
@@ -66,24 +67,27 @@ class _JobSampler(threading.Thread):
 
     def _choose(self, driver: Driver, present: Sequence[Gpu]) -> list[tuple[Gpu, int | None]]:
         launch = self._session.launch
-        unrestricted = visible_entries() is None
+
+        def in_use(gpus: Sequence[Gpu]) -> list[tuple[Gpu, int | None]]:
+            return [(gpu, rank) for gpu, rank in own_gpus(driver, gpus, launch.rank) if rank is not None]
+
         visible = visible_gpus(driver, present)
         if visible is None:
             _notices.once(
                 "order", "This node's GPUs differ. Set CUDA_DEVICE_ORDER=PCI_BUS_ID to match ranks."
             )
-            return [(gpu, rank) for gpu, rank in own_gpus(driver, present, launch.rank) if rank is not None]
+            return in_use(present)
         if self._sees_only_its_own:
             return [(gpu, launch.rank) for gpu in visible if self._claim(gpu)]
         ranks = launch.node_ranks or range(launch.rank, launch.world_size)
         if len(ranks) > 1:
             per_rank = self._session.sections.get("plan", {}).get("devices_per_rank") or 1
             return share_out(visible, ranks, max(1, int(per_rank)))
-        return (
-            own_gpus(driver, visible, launch.rank)
-            if unrestricted
-            else [(gpu, launch.rank) for gpu in visible]
-        )
+        if launch.world_size > 1:  # Other ranks may be on this node, unknown to us.
+            return in_use(visible) or share_out(visible if "LOCAL_RANK" in os.environ else [], ranks, 1)
+        if visible_entries() is None:
+            return own_gpus(driver, visible, launch.rank)
+        return [(gpu, launch.rank) for gpu in visible]
 
     def _claim(self, gpu: Gpu) -> bool:
         """Of ranks that share a GPU, the first reads it. The claim is a socket name, which dies with it."""

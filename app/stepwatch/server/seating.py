@@ -4,34 +4,42 @@ A launch is one start of all ranks, and so one attempt. The state holds the rece
 """
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Any
+
+import msgspec
+
+from stepwatch.contract.limits import MAX_RANK
 
 STATE_FORMAT = 1
 _MOST_LAUNCHES = 50
 _MOST_MEMBERS = 4096  # Older launches are forgotten past this, so that a join stays cheap.
 _LATE_SECONDS = 5.0
 
+_Name = Annotated[str, msgspec.Meta(pattern=r"^[A-Za-z0-9._-]{1,128}$(?!\n)")]
+_Mark = Annotated[str, msgspec.Meta(pattern=r"^[A-Za-z0-9._-]{0,128}$(?!\n)")]
+_Count = Annotated[int, msgspec.Meta(ge=0, le=MAX_RANK)]
+_Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e10)]
 
-@dataclass(frozen=True)
-class Ticket:
-    """As `stepwatch.client.tickets.Ticket`, with its time on the server's clock."""
 
-    key: str
-    run: str
-    member: str
-    rank: int
-    shape: str
-    time: float
+class Ticket(msgspec.Struct):
+    """See `stepwatch.client.tickets.Ticket`. Unknown fields are ignored, so a newer client can join."""
+
+    key: _Name
+    run: _Name
+    member: _Name
+    shape: _Name
+    rank: _Count = 0
+    age: _Seconds = 0.0  # In place of its time, since nodes' clocks differ.
     fixed: bool = False
     agreed: bool = False
-    job: str = ""
-    agent: str = ""
-    restarts: int = 0
-    requeues: int = 0
-    program: str = ""
+    job: _Mark = ""
+    agent: _Mark = ""
+    restarts: _Count = 0
+    requeues: _Count = 0
+    program: _Mark = ""
     elastic: bool = False
-    startup: float = 0.0
-    spread: float = 1800.0
+    startup: _Seconds = 0.0
+    spread: _Seconds = 1800.0
 
 
 @dataclass
@@ -49,7 +57,8 @@ class Launch:
 
 
 class Seating:
-    def __init__(self, state: dict[str, Any] | None) -> None:
+    def __init__(self, state: dict[str, Any] | None, now: float) -> None:
+        self._now = now
         known = state is not None and state.get("format") == STATE_FORMAT
         self._launches = [Launch(**launch) for launch in state["launches"]] if state and known else []
 
@@ -64,8 +73,8 @@ class Seating:
         for launch in self._launches:
             if launch.members.get(str(ticket.rank)) == ticket.member:
                 return launch
-        started = ticket.time - ticket.startup
-        fitting = [launch for launch in self._launches if _fits(ticket, launch)]
+        started = self._now - ticket.age - ticket.startup
+        fitting = [launch for launch in self._launches if _fits(ticket, started, launch)]
         return min(fitting, key=lambda launch: abs(launch.started - started), default=None)
 
     def seat(self, ticket: Ticket, stored_attempt: int | None) -> Launch | None:
@@ -105,7 +114,7 @@ class Seating:
         if stored_attempt is not None and run in (None, ticket.run):
             attempts.append(stored_attempt)
         # Synced after a later attempt of its run, it would hide that attempt's values.
-        late = any(launch.first_init > ticket.time + _LATE_SECONDS for launch in earlier)
+        late = any(launch.first_init > self._now - ticket.age + _LATE_SECONDS for launch in earlier)
         if attempts and (run is None or late):
             run, attempts = f"{(run or ticket.run)[:120]}-{ticket.member[:6]}", []
         launch = Launch(
@@ -115,18 +124,18 @@ class Seating:
             job=ticket.job,
             program=ticket.program,
             requeues=ticket.requeues,
-            started=ticket.time - ticket.startup,
-            first_init=ticket.time,
+            started=self._now - ticket.age - ticket.startup,
+            first_init=self._now - ticket.age,
         )
         self._launches.append(launch)
         return launch
 
 
-def _fits(ticket: Ticket, launch: Launch) -> bool:
+def _fits(ticket: Ticket, started: float, launch: Launch) -> bool:
     if launch.shape != ticket.shape or launch.requeues != ticket.requeues:
         return False
     return ticket.agreed or (
         str(ticket.rank) not in launch.members
         and launch.agents.get(ticket.agent, ticket.restarts) == ticket.restarts
-        and abs(ticket.time - ticket.startup - launch.started) <= ticket.spread
+        and abs(started - launch.started) <= ticket.spread
     )

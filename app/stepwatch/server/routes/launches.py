@@ -1,45 +1,19 @@
 """Where the processes of a job agree on their run and attempt."""
 
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Any
 
 import msgspec
 from fastapi import APIRouter, Request, Response
 
 from stepwatch.contract.errors import Invalid, NoSuchRun
-from stepwatch.contract.limits import MAX_RANK, MAX_STEP, check_run_id
+from stepwatch.contract.limits import MAX_STEP, check_run_id
 from stepwatch.server.replies import JsonReply
 from stepwatch.server.seating import Launch, Seating, Ticket
 from stepwatch.server.services import services
 from stepwatch.store import Store
 
 router = APIRouter(prefix="/api/v1/launches", tags=["ingestion"])
-
-_Name = Annotated[str, msgspec.Meta(pattern=r"^[A-Za-z0-9._-]{1,128}$(?!\n)")]
-_Mark = Annotated[str, msgspec.Meta(pattern=r"^[A-Za-z0-9._-]{0,128}$(?!\n)")]
-_Count = Annotated[int, msgspec.Meta(ge=0, le=MAX_RANK)]
-_Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e10)]
-
-
-class TicketBody(msgspec.Struct):
-    """Unknown fields are ignored, so that a newer client can still join."""
-
-    key: _Name
-    run: _Name
-    member: _Name
-    shape: _Name
-    rank: _Count = 0
-    age: _Seconds = 0.0
-    fixed: bool = False
-    agreed: bool = False
-    job: _Mark = ""
-    agent: _Mark = ""
-    restarts: _Count = 0
-    requeues: _Count = 0
-    program: _Mark = ""
-    elastic: bool = False
-    startup: _Seconds = 0.0
-    spread: _Seconds = 1800.0
 
 
 @dataclass
@@ -49,29 +23,29 @@ class Seat:
     wait: bool
 
 
-_SCHEMA = msgspec.json.schema(TicketBody)["$defs"]["TicketBody"]
+_SCHEMA = msgspec.json.schema(Ticket)["$defs"]["Ticket"]
 _BODY = {"requestBody": {"required": True, "content": {"application/json": {"schema": _SCHEMA}}}}
 
 
 @router.post("", response_model=Seat, openapi_extra=_BODY)
 async def join_launch(request: Request) -> Response:
     """For the Python client: says which run and attempt a process belongs to. Safe to retry."""
-    ticket = await services(request).bodies.read(request, _parse_ticket)
-    launch = await services(request).in_editor(lambda: _seat(services(request).store, ticket))
+    ticket, now = await services(request).bodies.read(request, _parse_ticket)
+    launch = await services(request).in_editor(lambda: _seat(services(request).store, ticket, now))
     return JsonReply(Seat(launch.run, launch.attempt, False) if launch else Seat(None, None, True))
 
 
-def _parse_ticket(body: Any, now: float) -> Ticket:
+def _parse_ticket(body: Any, now: float) -> tuple[Ticket, float]:
     try:
-        given = msgspec.structs.asdict(msgspec.convert(body, TicketBody))
+        ticket = msgspec.convert(body, Ticket)
     except (msgspec.ValidationError, UnicodeError) as error:
         raise Invalid(f"{error}.") from None
-    check_run_id(given["run"])
-    return Ticket(time=now - given.pop("age"), **given)
+    check_run_id(ticket.run)
+    return ticket, now
 
 
-def _seat(store: Store, ticket: Ticket) -> Launch | None:
-    launch = Seating(store.launches.get(ticket.key)).find(ticket)
+def _seat(store: Store, ticket: Ticket, now: float) -> Launch | None:
+    launch = Seating(store.launches.get(ticket.key), now).find(ticket)
     if launch is not None and ticket.agreed and (not ticket.agent or ticket.agent in launch.agents):
         return launch  # There is nothing to write.
     stored_attempt = _newest_attempt(store, ticket.run) if launch is None else None
@@ -80,7 +54,7 @@ def _seat(store: Store, ticket: Ticket) -> Launch | None:
 
     def change(state: dict[str, Any] | None) -> dict[str, Any]:
         nonlocal launch
-        seating = Seating(state)
+        seating = Seating(state, now)
         launch = seating.seat(ticket, stored_attempt)
         return seating.state()
 
