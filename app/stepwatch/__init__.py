@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from stepwatch.client.run import Run
     from stepwatch.client.start import init
     from stepwatch.integrations import watch
+    from stepwatch.reader import Reader
 else:
     # Loaded on first use: the server and a job's data workers import this package and need none of it.
     _HOMES = {"Reader": "reader", "Run": "client.run", "init": "client.start", "watch": "integrations"}

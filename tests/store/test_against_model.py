@@ -31,7 +31,7 @@ def stretches(draw):
     start, stride, count = draw(st.integers(0, 60)), draw(st.integers(1, 3)), draw(st.integers(1, 40))
     names, level = draw(st.sets(st.sampled_from(METRICS), min_size=1)), draw(st.integers(0, 9))
     return [
-        {"step": step, "time": 1000.0 + step} | {name: level + step * 7 % 11 / 4 for name in sorted(names)}
+        {"step": step, "time": 1000.0 + step} | dict.fromkeys(sorted(names), level + step * 7 % 11 / 4)
         for step in range(start, start + stride * count, stride)
     ]
 

@@ -67,7 +67,9 @@ def test_a_damaged_inbox_row_is_set_aside_and_reported(store):
 def test_a_run_that_cannot_be_compacted_stays_readable_and_stops_no_other(store, monkeypatch, caplog):
     make_tiles = compactor._make_tiles
     monkeypatch.setattr(
-        compactor, "_make_tiles", lambda c, run, *rest: run.id == "odd" and 1 / 0 or make_tiles(c, run, *rest)
+        compactor,
+        "_make_tiles",
+        lambda c, run, *rest: (run.id == "odd" and 1 / 0) or make_tiles(c, run, *rest),
     )
     for run_id in ("odd", "run"):
         write_columns(store, run_id, step=[1], y=[1])

@@ -88,12 +88,12 @@ class Server:
         return self.process.wait(60)
 
     def close(self):
+        self.http.close()
         if self.process and self.process.poll() is None:
             try:
                 self.stop()
             finally:
                 self.kill()
-        self.http.close()
         self._folder.cleanup()
 
     def handle(self, run_id=None):

@@ -26,6 +26,9 @@ GPU_FIELDS = (
     "energy_j",
 )
 
+# The kind of event that keeps an MLflow client's CPU, disk and network samples, which have no training step.
+HOST_READINGS = "system_metrics"
+
 # When ranks disagree on how an attempt ended, the later word wins.
 END_STATUSES = ("imported", "finished", "preempted", "failed")
 LIVE_STATUSES = ("running", "stalled", "lost")

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from stepwatch.contract.scalars import spell_number
 from stepwatch.data.table import Floats, Ints, Table, group_ends, group_starts, sort_order
 
 
@@ -34,3 +35,11 @@ class Points(Table):
         points = self if order is None else self[order]
         starts = group_starts(points.step, points.rank)
         return points if len(starts) == len(points) else points[group_ends(starts, len(points)) - 1]
+
+
+def spelled(values: Floats) -> list[float | str]:
+    """With non-finite values as the strings that the contract gives them."""
+    plain = values.tolist()
+    for place in np.flatnonzero(~np.isfinite(values)).tolist():
+        plain[place] = spell_number(plain[place])
+    return plain

@@ -15,7 +15,7 @@ from stepwatch.contract.scalars import parse_number
 from stepwatch.data.table import Ints
 from stepwatch.data.writes import Frame, Report, value_count
 from stepwatch.intake.body import check_list, check_object, optional
-from stepwatch.intake.columns import step_column, time_column, value_column
+from stepwatch.intake.columns import plain_matrix, step_column, time_column, value_column
 
 MAX_BATCHES = 20_000
 MAX_LAYOUTS = 100_000  # Different sets of metrics in one body; each costs a few arrays.
@@ -128,7 +128,8 @@ def _frames_from_columns(columns: Any, where: str, attempt: int, rank: int, now:
         raise Invalid(f"{where}.step is missing.")
     length = len(check_list(f"{where}.step", columns["step"]))
     for name, column in columns.items():
-        if len(check_list(f"{where}.{_check_name(name)}", column)) != length:
+        if type(column) is not list or len(column) != length:
+            check_list(f"{where}.{_check_name(name)}", column)
             raise Invalid(f"{where}.{name} has {len(column)} entries, but {where}.step has {length}.")
     return build_frames(
         columns, lambda name, i: f"{where}.{name}[{i}]", np.arange(length), attempt, rank, now
@@ -152,12 +153,14 @@ def build_frames(
     else:
         time = np.full(len(step), round(now * 1000) / 1000)
     ranks = np.full(len(step), rank)
+    given = {_check_name(name): column for name, column in columns.items() if name not in ("step", "time")}
+    if (values := plain_matrix(given.values(), len(step))) is not None:
+        return [Frame(attempt, tuple(given), step, time, ranks, order, values)]
     groups: dict[bytes | None, dict[str, Any]] = defaultdict(dict)
-    for name, column in columns.items():
-        if name not in ("step", "time"):
-            numbers, present = value_column(column, functools.partial(field, _check_name(name)))
-            if len(numbers):
-                groups[None if present is None else present.tobytes()][name] = numbers
+    for name, column in given.items():
+        numbers, present = value_column(column, functools.partial(field, name))
+        if len(numbers):
+            groups[None if present is None else present.tobytes()][name] = numbers
     frames = []
     for mask, metrics in groups.items():
         rows = slice(None) if mask is None else np.frombuffer(mask, np.bool_)

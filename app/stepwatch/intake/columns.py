@@ -1,7 +1,8 @@
 """Lists of JSON values to arrays: at once when they are plain numbers, else one by one."""
 
+import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from stepwatch.data.table import Floats, Ints
 Field = Callable[[int], str]
 
 _NUMBERS = frozenset({float, int})
+_FEW = 8  # Up to here, a loop is cheaper than NumPy's calls.
 
 
 def step_column(values: Sequence[Any], field: Field) -> Ints:
@@ -24,8 +26,7 @@ def step_column(values: Sequence[Any], field: Field) -> Ints:
 
 
 def time_column(values: Sequence[Any], field: Field) -> Floats:
-    seconds = _plain_numbers(values)
-    if seconds is not None and seconds.min() >= 0:
+    if len(values) > _FEW and (seconds := _plain_numbers(values)) is not None and seconds.min() >= 0:
         if seconds.max() > MILLISECONDS_ABOVE:
             seconds = np.where(seconds > MILLISECONDS_ABOVE, seconds / 1000, seconds)
         if seconds.max() <= LATEST_TIME:
@@ -42,6 +43,12 @@ def value_column(values: Sequence[Any], field: Field) -> tuple[Floats, NDArray[n
         np.float64,
     )
     return numbers, None if len(numbers) == len(values) else np.array([v is not None for v in values])
+
+
+def plain_matrix(columns: Collection[Sequence[Any]], length: int) -> Floats | None:
+    """A row for each column, if all of them hold nothing but numbers."""
+    numbers = _plain_numbers(list(itertools.chain.from_iterable(columns)))
+    return None if numbers is None else numbers.reshape(len(columns), length)
 
 
 def _plain_numbers(values: Sequence[Any]) -> Floats | None:

@@ -1,12 +1,13 @@
 """Who may do what. It sits in front of the router, so a new route is covered without being listed."""
 
+import functools
 from urllib.parse import SplitResult, quote, urlsplit
 
-from starlette.datastructures import Headers
 from starlette.requests import cookie_parser
 from starlette.responses import RedirectResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from stepwatch.server.edge import headers_of
 from stepwatch.server.replies import error_reply
 from stepwatch.server.settings import Settings, is_loopback
 from stepwatch.server.tokens import COOKIE, role_of_session, role_of_token
@@ -22,6 +23,7 @@ class Access:
     def __init__(self, app: ASGIApp, settings: Settings) -> None:
         self._app, self._settings = app, settings
         self._public = urlsplit(settings.public_url) if settings.public_url else None
+        self._is_own_host = functools.lru_cache(16)(self._names_this_server)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         refusal = self._check(scope) if scope["type"] == "http" else None
@@ -31,7 +33,7 @@ class Access:
         path = scope["path"].removeprefix(self._settings.root_path)
         if path == "/healthz":
             return None
-        headers = Headers(scope=scope)
+        headers = headers_of(scope)
         host, origin = headers.get("host", ""), headers.get("origin")
         # Without tokens, only the Host tells this machine's user from a page whose name was pointed here.
         if not self._settings.tokens and not self._is_own_host(host):
@@ -53,7 +55,7 @@ class Access:
             return error_reply(403, "This token may not delete.")
         return None
 
-    def _role(self, headers: Headers) -> str | None:
+    def _role(self, headers: dict[str, str]) -> str | None:
         if not (tokens := self._settings.tokens):
             return "admin"
         scheme, _, token = headers.get("authorization", "").partition(" ")
@@ -61,7 +63,7 @@ class Access:
             return role_of_token(tokens, token.strip())
         return role_of_session(tokens, cookie_parser(headers.get("cookie", "")).get(COOKIE, ""))
 
-    def _ask_for_token(self, scope: Scope, path: str, headers: Headers) -> Response:
+    def _ask_for_token(self, scope: Scope, path: str, headers: dict[str, str]) -> Response:
         if scope["method"] == "GET" and "text/html" in headers.get("accept", ""):
             query = scope["query_string"].decode("latin-1")
             wanted = quote(f"{quote(path)}?{query}" if query else quote(path), safe="/")
@@ -71,7 +73,7 @@ class Access:
             401, f"{fault}. Set STEPWATCH_TOKEN, or send the header Authorization: Bearer TOKEN."
         )
 
-    def _is_own_host(self, host: str) -> bool:
+    def _names_this_server(self, host: str) -> bool:
         name = _split(f"//{host}").hostname or ""
         return is_loopback(name) or (self._public is not None and name == self._public.hostname)
 

@@ -14,7 +14,18 @@ from stepwatch.server.access import Access
 from stepwatch.server.background import Background
 from stepwatch.server.edge import Edge
 from stepwatch.server.errors import handle_errors
-from stepwatch.server.routes import analysis, health, ingestion, launches, reading, runs, sign_in
+from stepwatch.server.routes import (
+    analysis,
+    export,
+    health,
+    ingestion,
+    launches,
+    mlflow,
+    prometheus,
+    reading,
+    runs,
+    sign_in,
+)
 from stepwatch.server.services import Services
 from stepwatch.server.settings import Settings
 from stepwatch.server.shortcut import Shortcut
@@ -50,6 +61,9 @@ def create_app(settings: Settings) -> FastAPI:
     app.include_router(analysis.router)
     app.include_router(runs.router)
     app.include_router(launches.router)
+    app.include_router(export.router)
+    app.include_router(prometheus.router)
+    app.include_router(mlflow.router)
     app.include_router(health.router)
     app.include_router(sign_in.router)
     app.mount("/static", StaticFiles(directory=STATIC), "static")

@@ -10,6 +10,7 @@ from starlette.requests import Request
 from stepwatch.contract.errors import Busy, Refusal
 from stepwatch.contract.limits import MAX_BODY_BYTES, shown
 from stepwatch.intake.body import body_too_large, decode, is_gzip
+from stepwatch.server.edge import headers_of
 from stepwatch.server.lanes import Lane
 
 T = TypeVar("T")
@@ -29,10 +30,11 @@ class Bodies:
 
     async def read(self, request: Request, parse: Callable[[Any, float], T]) -> T:
         """`parse` of the body's JSON and the time of arrival. An empty body counts as `{}`."""
-        encoding = request.headers.get("content-encoding", "identity").lower()
+        headers = headers_of(request.scope)
+        encoding = headers.get("content-encoding", "identity").lower()
         if encoding not in ("identity", "gzip", "x-gzip"):
             raise Refusal(f"Content-Encoding must be gzip or absent; got {shown(encoding)}.")
-        if int(request.headers.get("content-length") or 0) > MAX_BODY_BYTES:
+        if int(headers.get("content-length") or 0) > MAX_BODY_BYTES:
             raise body_too_large()
         chunks, size = [], 0
         try:

@@ -15,6 +15,11 @@ _HEADERS = [
 ]
 
 
+def headers_of(scope: Scope) -> dict[str, str]:
+    """By lower-case name. Several times cheaper than Starlette's, which raises for each absent one."""
+    return {name.decode("latin-1"): value.decode("latin-1") for name, value in scope["headers"]}
+
+
 class Edge:
     def __init__(self, app: ASGIApp, root_path: str) -> None:
         self._app, self._root_path = app, root_path
@@ -48,7 +53,7 @@ class Edge:
 
 async def _drained(scope: Scope, receive: Receive) -> bool:
     """Discards the rest of a body, within bounds. A sender that is still writing would miss the refusal."""
-    if any(name == b"expect" for name, _ in scope["headers"]):
+    if "expect" in headers_of(scope):
         return False
     discarded = 0
     try:

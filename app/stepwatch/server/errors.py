@@ -10,7 +10,7 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 
 from stepwatch.contract.errors import Busy, DatabaseAway, Refusal
-from stepwatch.server.replies import error_reply, refusal_reply
+from stepwatch.server.replies import error_reply
 
 log = logging.getLogger(__name__)
 
@@ -26,13 +26,17 @@ def log_trouble(trouble: Exception) -> None:
         log.warning("%s", trouble)
 
 
+def refusal_reply(refusal: Refusal) -> Response:
+    if isinstance(refusal, Busy | DatabaseAway):
+        log_trouble(refusal)
+    if isinstance(refusal, DatabaseAway):  # The driver's words can name hosts and users.
+        return error_reply(503, "The database is away, or its disk is full. The server's log says why.")
+    return error_reply(refusal.status, str(refusal))
+
+
 def handle_errors(app: FastAPI) -> None:
     @app.exception_handler(Refusal)
     async def refused(_: Request, refusal: Refusal) -> Response:
-        if isinstance(refusal, Busy | DatabaseAway):
-            log_trouble(refusal)
-        if isinstance(refusal, DatabaseAway):  # The driver's words can name hosts and users.
-            return error_reply(503, "The database is away, or its disk is full. The server's log says why.")
         return refusal_reply(refusal)
 
     @app.exception_handler(RequestValidationError)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from stepwatch.contract.metrics import LIVE_STATUSES
 from stepwatch.store import RunView
 
 T = TypeVar("T")
@@ -17,24 +18,26 @@ RELAXED_COST_FACTOR = 20
 RELAXED_MOST_SECONDS = 2.5
 
 
+@dataclass(frozen=True)
+class _Result:
+    value: Any
+    version: int
+    status: str
+    as_of: float
+    cost: float
+
+    def serves(self, view: RunView, patience: float) -> bool:
+        """With a `patience` of 0 only if it is current."""
+        age = view.now - self.as_of
+        current = self.version >= view.version and (view.status not in LIVE_STATUSES or age < LIVE_SECONDS)
+        recent = abs(age) < patience * min(RELAXED_MOST_SECONDS, RELAXED_COST_FACTOR * self.cost)
+        return self.status == view.status and (current or recent)
+
+
 @dataclass
 class _Entry:
     lock: threading.Lock = field(default_factory=threading.Lock)
-    version: int = -1
-    status: str = ""
-    as_of: float = 0
-    cost: float = 0
-    result: Any = None
-
-    def serves(self, view: RunView, fresh: bool) -> bool:
-        age = view.now - self.as_of
-        if self.status != view.status:
-            return False
-        if self.version >= view.version and (
-            view.status not in ("running", "stalled", "lost") or age < LIVE_SECONDS
-        ):
-            return True
-        return not fresh and age < min(RELAXED_MOST_SECONDS, RELAXED_COST_FACTOR * self.cost)
+    result: _Result | None = None
 
 
 class Memo:
@@ -52,10 +55,16 @@ class Memo:
             self._entries.move_to_end(full_key)
             if len(self._entries) > MAX_ENTRIES:
                 self._entries.popitem(last=False)
+        patience = 0 if fresh else 1
+        # Rather than wait for whoever is working out the next result, take the last one a little longer.
+        if (result := entry.result) and result.serves(
+            view, 2 * patience if entry.lock.locked() else patience
+        ):
+            return result.value
         with entry.lock:
-            if not entry.serves(view, fresh):
+            if entry.result is None or not entry.result.serves(view, patience):
                 started = time.perf_counter()
-                entry.result = compute()
-                entry.version, entry.status, entry.as_of = view.version, view.status, view.now
-                entry.cost = time.perf_counter() - started
-            return entry.result
+                entry.result = _Result(
+                    compute(), view.version, view.status, view.now, time.perf_counter() - started
+                )
+            return entry.result.value

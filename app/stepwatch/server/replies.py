@@ -6,10 +6,6 @@ import msgspec
 import numpy as np
 from starlette.responses import Response
 
-from stepwatch.contract.errors import Refusal
-from stepwatch.contract.scalars import spell_number
-from stepwatch.data.table import Floats
-
 RETRY_AFTER_SECONDS = 1
 
 
@@ -31,14 +27,6 @@ class JsonReply(Response):
         return content if isinstance(content, bytes) else encode(content)
 
 
-def spelled(values: Floats) -> list[float | str]:
-    """With non-finite values as the strings that the contract gives them."""
-    plain = values.tolist()
-    for place in np.flatnonzero(~np.isfinite(values)).tolist():
-        plain[place] = spell_number(plain[place])
-    return plain
-
-
 def error_reply(status: int, detail: str, headers: dict[str, str] | None = None) -> Response:
     headers = dict(headers or {})
     if status in (429, 503):
@@ -46,7 +34,3 @@ def error_reply(status: int, detail: str, headers: dict[str, str] | None = None)
     if status == 401:
         headers["WWW-Authenticate"] = "Bearer"
     return JsonReply({"detail": detail.encode(errors="replace").decode()}, status, headers)
-
-
-def refusal_reply(refusal: Refusal) -> Response:
-    return error_reply(refusal.status, str(refusal))

@@ -24,6 +24,7 @@ class Services:
         self.memo = Memo()
         self.in_reader = Lane("reads", threads=4, most_waiting=200)
         self.in_editor = Lane("changes", threads=2, most_waiting=2048)
+        self.exports = asyncio.Semaphore(4)  # Each holds a snapshot and a connection until it has been sent.
 
     async def write(self, run_id: str, writes: Sequence[Write]) -> None:
         await asyncio.wrap_future(self.store.write(run_id, writes))

@@ -18,7 +18,7 @@ from stepwatch.store.compactor import FLUSH_BYTES, Compactor
 from stepwatch.store.database import CannotOpen, Database, Job
 from stepwatch.store.documents import Documents
 from stepwatch.store.inbox import FrameCache
-from stepwatch.store.migrate import migrate
+from stepwatch.store.migrate import upgrade
 from stepwatch.store.view import RunView
 from stepwatch.store.writer import Writer
 
@@ -33,7 +33,7 @@ class Store:
         """Opens a file path or a postgresql:// URL, and migrates it. Raises CannotOpen."""
         self.database = Database(location)
         try:
-            migrate(self.database)
+            upgrade(self.database)
         except BaseException:
             self.database.close()
             raise

@@ -12,6 +12,8 @@ from stepwatch.store.schema import documents
 
 Document = dict[str, Any]
 
+OF_A_RUN = "run "  # A kind that starts so is keyed by run id, and goes when the run is deleted.
+
 
 class Documents:
     """Those of one kind. With `lifetime`, one that is unchanged for that many seconds is forgotten."""

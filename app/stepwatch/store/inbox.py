@@ -8,6 +8,7 @@ import struct
 import threading
 from collections import OrderedDict, defaultdict
 from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import replace
 
 import msgspec
 import numpy as np
@@ -76,7 +77,12 @@ class Pending:
     """What a run's inbox rows hold, by metric and attempt."""
 
     def __init__(self, arrivals: Sequence[Sequence[Frame]]) -> None:
-        self._frames = combine(arrivals) if len(arrivals) != 1 else arrivals[0]
+        # Not joined, since a read wants few of the metrics. Each row's order is raised past the row before.
+        self._frames = [
+            replace(frame, order=frame.order + np.int64(number << 32))
+            for number, frames in enumerate(arrivals)
+            for frame in frames
+        ]
         self._places: dict[tuple[str, int], list[tuple[int, int]]] = defaultdict(list)
         for position, frame in enumerate(self._frames):
             for row, name in enumerate(frame.names):

@@ -1,10 +1,13 @@
 """How one run's attempts and ranks change with the reports in one transaction."""
 
+import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import sqlalchemy as sa
+from numpy.typing import NDArray
 
 from stepwatch.contract.metrics import END_STATUSES
 from stepwatch.data.writes import Finish, Report
@@ -14,9 +17,12 @@ from stepwatch.store.status import stall_after
 
 Row = dict[str, Any]
 
+_FEW = 32  # Up to here, a loop is cheaper than NumPy's calls.
+
 _ATTEMPT = sa.select(schema.attempts).where(
     schema.attempts.c.run_key == sa.bindparam("run_key"), schema.attempts.c.attempt == sa.bindparam("attempt")
 )
+_RANK_COLUMNS = schema.ranks.c.keys()
 _RANKS = sa.select(schema.ranks).where(
     schema.ranks.c.run_key == sa.bindparam("run_key"),
     schema.ranks.c.attempt == sa.bindparam("attempt"),
@@ -70,16 +76,14 @@ class Progress:
 
     def _steps(self, report: Report, attempt: Row, rank: Row) -> bool:
         """Whether the rank has moved on. A retry of its last batch, or more values for that step, has not."""
-        steps = np.concatenate([frame.step for frame in report.frames])
-        last_step = int(steps.max())
-        _widen(attempt, "first_step", int(steps.min()), min)
+        first_step, last_step, _ = _extent([frame.step for frame in report.frames]) or (0, 0, 0)
+        _widen(attempt, "first_step", first_step, min)
         _widen(attempt, "last_step", last_step, max)
-        times = np.sort(np.concatenate([frame.time for frame in report.frames]))
-        times = times[~np.isnan(times)]
-        if len(times):
-            first_time, last_time = float(times[0]), float(times[-1])
-            pause = 0.0 if rank["last_time"] is None else first_time - rank["last_time"]
-            _widen(self._run, "longest_pause", float((times[1:] - times[:-1]).max(initial=pause)), max)
+        if times := _extent([frame.time for frame in report.frames]):
+            first_time, last_time, pause = times
+            if rank["last_time"] is not None:
+                pause = max(pause, first_time - rank["last_time"])
+            _widen(self._run, "longest_pause", pause, max)
             _widen(attempt, "first_time", first_time, min)
             _widen(attempt, "last_time", last_time, max)
             _widen(rank, "last_time", last_time, max)
@@ -108,17 +112,31 @@ class Progress:
             self._attempts[number] = blank if stored is None else stored._asdict()
             for part in in_chunks(self._rank_numbers):
                 for row in self._connection.execute(_RANKS, key | {"ranks": part}).all():
-                    self._stored_ranks[number, row.rank] = row._asdict()
+                    self._stored_ranks[number, row.rank] = dict(zip(_RANK_COLUMNS, row, strict=True))
         return self._attempts[number]
 
     def _rank(self, attempt: int, number: int) -> Row:
         if (attempt, number) not in self._ranks:
             self._ranks[attempt, number] = self._stored_ranks.get((attempt, number)) or {
-                **dict.fromkeys(schema.ranks.c.keys()),
+                **dict.fromkeys(_RANK_COLUMNS),
                 **{"run_key": self._run["key"], "attempt": attempt, "rank": number},
             }
         self._ranks[attempt, number]["last_seen"] = self._now
         return self._ranks[attempt, number]
+
+
+def _extent(columns: list[NDArray[Any]]) -> tuple[Any, Any, Any] | None:
+    """The least and greatest of the known numbers, and the widest gap between neighbours."""
+    if len(columns) == 1 and len(columns[0]) <= _FEW:
+        known = sorted(number for number in columns[0].tolist() if not math.isnan(number))
+        return (known[0], known[-1], max(map(operator.sub, known[1:], known), default=0)) if known else None
+    numbers = np.sort(np.concatenate(columns))
+    numbers = numbers[~np.isnan(numbers)]
+    return (
+        (numbers[0].item(), numbers[-1].item(), np.diff(numbers).max(initial=0).item())
+        if len(numbers)
+        else None
+    )
 
 
 def _widen(row: Row, column: str, value: float | None, choose: Any) -> None:

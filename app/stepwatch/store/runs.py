@@ -13,6 +13,7 @@ from stepwatch.contract.metrics import training_loss_name
 from stepwatch.data.writes import GPU_ATTEMPT
 from stepwatch.store import schema
 from stepwatch.store.database import Database, insert_for, upsert
+from stepwatch.store.documents import OF_A_RUN
 from stepwatch.store.schema import runs
 from stepwatch.store.status import stall_after
 
@@ -99,6 +100,9 @@ def delete_run(database: Database, run_id: str) -> None:
         if (run := lock_run(connection, run_id)) is None:
             raise NoSuchRun(run_id)
         connection.execute(runs.update().where(runs.c.key == run["key"]).values(id=None))
+        documents = schema.documents.c
+        its_own = documents.kind.startswith(OF_A_RUN) & (documents.key == run_id)
+        connection.execute(schema.documents.delete().where(its_own))
         connection.execute(
             insert_for(connection, schema.deleted_runs).values(id=run_id).on_conflict_do_nothing()
         )

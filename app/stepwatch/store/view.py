@@ -6,11 +6,13 @@ from dataclasses import fields
 from functools import cached_property
 from typing import Any
 
+import msgspec
 import sqlalchemy as sa
 
 from stepwatch.contract.config import RunConfig
 from stepwatch.contract.errors import NoSuchRun
 from stepwatch.contract.limits import MAX_STEP
+from stepwatch.contract.metrics import HOST_READINGS
 from stepwatch.data.run import Attempt, Event, Gpu, Rank, RunFacts
 from stepwatch.data.writes import GPU_ATTEMPT
 from stepwatch.store import schema
@@ -103,13 +105,18 @@ class RunView:
         )
 
     @cached_property
-    def kept(self) -> StoredColumns:
+    def visible_until(self) -> dict[int, int]:
+        """For each attempt, its last step that no restart supersedes."""
         visible, last_step = {}, MAX_STEP
         for attempt in reversed(self.attempts):
             visible[attempt.attempt] = last_step
             if attempt.resume_step is not None:
                 last_step = min(last_step, attempt.resume_step - 1)
-        return StoredColumns(self._source, visible)
+        return visible
+
+    @cached_property
+    def kept(self) -> StoredColumns:
+        return StoredColumns(self._source, self.visible_until)
 
     @cached_property
     def everything(self) -> StoredColumns:
@@ -129,8 +136,11 @@ class RunView:
     def gpus(self) -> Sequence[Gpu]:
         return self._gpus
 
-    def events(self) -> Sequence[Event]:
-        return [Event(*row) for row in self._rows(_EVENTS)]
+    def events(self, kind: str | None = None, limit: int | None = None, offset: int = 0) -> Sequence[Event]:
+        """Those of one kind, or else all but host readings, which come by the thousand."""
+        kinds = schema.events.c.kind
+        query = _EVENTS.where(kinds != HOST_READINGS if kind is None else kinds == kind)
+        return [Event(*row) for row in self._rows(query.limit(limit).offset(offset))]
 
     @cached_property
     def _ranks(self) -> list[Rank]:
@@ -138,9 +148,10 @@ class RunView:
 
     @cached_property
     def _gpus(self) -> list[Gpu]:
-        rows = self._rows(_GPUS)
-        readings = json.loads(f"[{','.join(row.latest for row in rows)}]")
-        gpus = [Gpu(**row._asdict() | {"latest": latest}) for row, latest in zip(rows, readings, strict=True)]
+        gpus = [
+            Gpu(slot, node, index, uuid, name, rank, msgspec.json.decode(latest))
+            for slot, node, index, uuid, name, rank, latest in self._rows(_GPUS)
+        ]
         return sorted(gpus, key=lambda gpu: (gpu.node, gpu.index, gpu.slot))
 
     def shown_findings(self) -> str | None:

@@ -9,16 +9,17 @@ from stepwatch.contract.errors import Invalid, TooLarge
 from stepwatch.contract.limits import MAX_BATCH_VALUES, MAX_STEP
 from stepwatch.data.buckets import NO_STEP
 from stepwatch.data.gpu_history import gpu_history
-from stepwatch.data.points import Points
+from stepwatch.data.points import Points, spelled
 from stepwatch.server import parameters as p
 from stepwatch.server import schemas
-from stepwatch.server.replies import JsonReply, spelled
+from stepwatch.server.replies import JsonReply
 from stepwatch.server.services import services
 from stepwatch.store import RunView
 
 router = APIRouter(prefix="/api/v1/runs/{run_id}", tags=["reading"])
 
 MAX_BUCKETS_PER_REPLY = 500_000
+MAX_EVENTS_PER_REPLY = 10_000
 _CURSOR = r"^([0-9]{1,16}\.[0-9]{1,7}\.[0-9]{1,16})?$"
 
 
@@ -118,6 +119,14 @@ async def get_gpu(
 
 
 @router.get("/events", response_model=schemas.Events)
-async def get_events(request: Request, run_id: p.RunId) -> Response:
+async def get_events(
+    request: Request,
+    run_id: p.RunId,
+    kind: Annotated[p.Label | None, Query(description="Only this kind. Needed for `system_metrics`.")] = None,
+    limit: Annotated[int, Query(ge=1, le=MAX_EVENTS_PER_REPLY)] = MAX_EVENTS_PER_REPLY,
+    offset: Annotated[int, Query(ge=0, le=2**31)] = 0,
+) -> Response:
     """In order of arrival."""
-    return await services(request).read(run_id, lambda view: JsonReply({"events": view.events()}))
+    return await services(request).read(
+        run_id, lambda view: JsonReply({"events": view.events(kind or None, limit, offset)})
+    )

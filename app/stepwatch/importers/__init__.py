@@ -1,0 +1,1 @@
+"""Logs that already exist, read into runs."""

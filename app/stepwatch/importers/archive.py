@@ -1,0 +1,138 @@
+"""Reads an archive as the requests that make its run again."""
+
+import gzip
+import json
+import zlib
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+from stepwatch.contract.exports import ARCHIVE_RECORD, ARCHIVE_VERSION
+
+Record = dict[str, Any]
+# The route under the run ("" is the PUT), and its body.
+Call = tuple[str, Any]
+
+_FIRST_BYTES = b'{"record":"' + ARCHIVE_RECORD.encode() + b'"'
+_BATCHES_PER_CALL = 5000
+
+
+class BadArchive(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Archive:
+    path: Path
+    run_id: str
+    values: int
+    damaged: list[Record]  # What the server that wrote it could not read.
+
+
+def _opened(path: Path) -> IO[bytes] | gzip.GzipFile:
+    """Browsers sometimes unzip a download."""
+    with path.open("rb") as file:
+        zipped = file.read(2) == b"\x1f\x8b"
+    return gzip.GzipFile(path) if zipped else path.open("rb")
+
+
+def is_archive(path: Path) -> bool:
+    try:
+        with _opened(path) as file:
+            return file.read(len(_FIRST_BYTES)) == _FIRST_BYTES
+    except (OSError, EOFError, zlib.error):
+        return False
+
+
+def _records(path: Path) -> Iterator[Record]:
+    number = 0
+    try:
+        with _opened(path) as file:
+            for number, line in enumerate(file, 1):  # noqa: B007
+                yield json.loads(line)
+    except (OSError, EOFError, zlib.error, ValueError) as error:
+        raise BadArchive(f"{path} is cut short or damaged near line {max(number, 1)}: {error}") from None
+
+
+def check_archive(path: Path) -> Archive:
+    """Reads it all once, so that a broken one is refused before anything is stored."""
+    records = _records(path)
+    header = last = next(records)
+    if header.get("version") != ARCHIVE_VERSION:
+        raise BadArchive(f"{path} has archive format {header.get('version')}: it needs a newer stepwatch.")
+    count = values = 0
+    for count, last in enumerate(records, 1):  # noqa: B007
+        values += len(last["value"]) if last.get("record") == "values" else 0
+    if last.get("record") != "end" or last.get("records") != count:
+        raise BadArchive(f"{path} is cut short: it lacks lines or its end.")
+    return Archive(path, header["run"], values, last["damaged"])
+
+
+def calls(archive: Archive) -> Iterator[Call]:
+    gpus: list[Record] = []
+    newest: Record | None = None
+    for record in _records(archive.path):
+        kind = record.pop("record")
+        if kind == ARCHIVE_RECORD:
+            yield "", record["settings"]
+        elif kind == "values":
+            yield from _in_calls(_batches(record))
+        elif kind == "attempt":
+            yield from _attempt(newest := record)
+        elif kind == "gpu":
+            gpus.append(record)
+            yield "/gpu", {"node": record["node"], "readings": [_labels(record) | record["latest"]]}
+        elif kind == "gpu_values":
+            yield from _readings(record, gpus)
+        elif kind == "event":
+            yield "/events", record
+    if newest and not newest["end"]:
+        yield "/finish", {"status": "imported", "attempt": newest["attempt"], "time": None}
+
+
+def _in_calls(batches: list[Record]) -> Iterator[Call]:
+    for start in range(0, len(batches), _BATCHES_PER_CALL):
+        yield "/metrics", batches[start : start + _BATCHES_PER_CALL]
+
+
+def _batches(record: Record) -> list[Record]:
+    by_rank = defaultdict(list)
+    for rank, *row in zip(record["rank"], record["step"], record["time"], record["value"], strict=True):
+        by_rank[rank].append(row)
+    names = "step", "time", record["metric"]
+    return [
+        {
+            "attempt": record["attempt"],
+            "rank": rank,
+            "columns": dict(zip(names, map(list, zip(*rows, strict=True)), strict=True)),
+        }
+        for rank, rows in by_rank.items()
+    ]
+
+
+def _attempt(record: Record) -> Iterator[Call]:
+    number = {"attempt": record["attempt"]}
+    statuses = {rank["rank"]: rank.pop("status") for rank in record["ranks"]}
+    yield from _in_calls([number | rank | {"steps": []} for rank in record["ranks"]])
+    if record["end"]:
+        yield "/finish", number | record["end"]
+    for rank, status in statuses.items():
+        if status:
+            yield "/finish", number | {"rank": rank, "status": status, "time": None}
+
+
+def _labels(gpu: Record) -> Record:
+    return {name: gpu[name] for name in ("index", "uuid", "name", "rank")}
+
+
+def _readings(record: Record, gpus: list[Record]) -> Iterator[Call]:
+    by_node = defaultdict(list)
+    for position, time, value in zip(record["gpu"], record["time"], record["value"], strict=True):
+        gpu = gpus[position]
+        by_node[gpu["node"]].append(
+            {"index": gpu["index"], "uuid": gpu["uuid"], "time": time, record["field"]: value}
+        )
+    for node, readings in by_node.items():
+        yield "/gpu", {"node": node, "readings": readings}

@@ -1,0 +1,207 @@
+"""Every rank of a large job on one server process, with dashboards open: python -m benchmarks.cluster
+
+Each rank has a connection of its own. It posts ten metrics a step, one step a second, every two seconds, and
+a separate heartbeat every ten. Each node of eight posts its GPUs' readings every five seconds.
+"""
+
+import argparse
+import asyncio
+import json
+import random
+import time
+from collections import Counter, defaultdict
+from collections.abc import AsyncIterator
+from contextlib import closing
+from typing import Any
+
+import numpy as np
+import psutil
+import uvloop
+
+from benchmarks import harness
+from tests.support.server import Server
+
+RUN = "/api/v1/runs/cluster"
+DASHBOARDS = 5
+DASHBOARD_SECONDS = 1
+# What the run page asks for at each poll, with its first charts and the heat map in view.
+DASHBOARD_ROUTES = {
+    "analytics": f"{RUN}/analytics?fresh=false",
+    "findings": f"{RUN}/findings?fresh=false",
+    "series": f"{RUN}/series?metric=loss",
+}
+SLOW_RANK = 517
+METRICS = (
+    *("loss", "grad_norm", "lr", "samples", "step_time"),
+    *("data_time", "forward_time", "backward_time", "update_time", "gradient_sync_time"),
+)
+
+
+class Link:
+    """A kept-alive connection, written by hand so that the load takes little of the machine."""
+
+    def __init__(self, port: int, statuses: Counter[int]) -> None:
+        self._port, self._statuses = port, statuses
+        self._streams: tuple[asyncio.StreamReader, asyncio.StreamWriter] | None = None
+
+    async def call(self, path: str, body: Any = None) -> bytes:
+        self._streams = reader, writer = self._streams or await asyncio.open_connection(
+            "127.0.0.1", self._port
+        )
+        content = b"" if body is None else json.dumps(body).encode()
+        head = f"{'POST' if content else 'GET'} {path} HTTP/1.1\r\nHost: localhost\r\n"
+        head += f"Content-Length: {len(content)}"
+        while True:
+            writer.write(head.encode() + b"\r\n\r\n" + content)
+            lines = await reader.readuntil(b"\r\n\r\n")
+            reply = await reader.readexactly(int(lines.split(b"content-length: ")[1].split(b"\r")[0]))
+            self._statuses[status := int(lines[9:12])] += 1
+            if status not in (429, 503):
+                return reply
+            await asyncio.sleep(1)
+
+
+class Cluster:
+    def __init__(self, server: Server, ranks: int, seconds: int) -> None:
+        self.server, self.ranks, self.seconds = server, ranks, seconds
+        self.start = time.time() + 2
+        self.statuses: Counter[int] = Counter()
+        self.timings: dict[str, list[float]] = defaultdict(list)
+        self.memory: list[float] = []
+        self.backlog: list[int] = []
+        self.loss_sum = 0.0
+
+    async def ticks(self, interval: float, count: int) -> AsyncIterator[int]:
+        offset = random.uniform(0, interval)
+        for tick in range(count):
+            await asyncio.sleep(self.start + offset + (tick + 1) * interval - time.time())
+            yield tick
+
+    async def rank(self, rank: int) -> None:
+        link, rng = Link(self.server.port, self.statuses), np.random.default_rng(rank)
+        sender = {"rank": rank, "node": f"node-{rank // 8:03}"}
+        async for tick in self.ticks(2, self.seconds // 2):
+            steps = [2 * tick + 1, 2 * tick + 2]
+            means = [
+                2 + 4 / (1 + tick / 50),
+                1,
+                3e-4,
+                8,
+                1,
+                0.02,
+                0.25,
+                0.66 if rank == SLOW_RANK else 0.5,
+                0.05,
+                0,
+            ]
+            values = np.array(means)[:, None] * rng.normal(1, 0.01, (10, 2))
+            values[2:5] = [[3e-4], [8], [1]]
+            values[9] = np.maximum(0, 1 - values[5:9].sum(axis=0))
+            columns = dict(zip(METRICS, values.astype(np.float32).tolist(), strict=True))
+            self.loss_sum += sum(columns["loss"])
+            columns |= {"step": steps, "time": [self.start + step + rng.uniform(0, 0.005) for step in steps]}
+            beat = sender | {"phase": "forward", "phase_age": 0.1}
+            await self.timed(
+                "write", link, f"{RUN}/metrics", beat | {"heartbeat_step": steps[1], "columns": columns}
+            )
+            if tick % 5 == rank % 5:
+                await link.call(f"{RUN}/heartbeat", beat | {"step": steps[1]})
+
+    async def node(self, node: int) -> None:
+        link = Link(self.server.port, self.statuses)
+        async for tick in self.ticks(5, self.seconds // 5):
+            readings = [
+                {
+                    "index": index,
+                    "uuid": f"GPU-{node}-{index}",
+                    "name": "NVIDIA H100 80GB HBM3",
+                    "rank": node * 8 + index,
+                }
+                | {"utilization_pct": random.randint(92, 100), "temperature_c": random.randint(60, 70)}
+                | {
+                    "memory_used_bytes": 6e10,
+                    "memory_total_bytes": 8.5e10,
+                    "power_w": random.randint(600_000, 690_000) / 1000,
+                }
+                | {
+                    "power_limit_w": 700,
+                    "sm_clock_mhz": 1980,
+                    "sm_clock_max_mhz": 1980,
+                    "throttle_reasons": 0,
+                }
+                | {"ecc_uncorrected": 0, "energy_j": 3200.0 * tick}
+                for index in range(8)
+            ]
+            await link.call(f"{RUN}/gpu", {"node": f"node-{node:03}", "readings": readings})
+
+    async def dashboard(self) -> None:
+        link = Link(self.server.port, self.statuses)
+        await asyncio.sleep(8 + random.random())
+        while time.time() < self.start + self.seconds:
+            for name, route in DASHBOARD_ROUTES.items():
+                await self.timed(name, link, route)
+            await asyncio.sleep(DASHBOARD_SECONDS)
+
+    async def observer(self) -> None:
+        """Asks for unshared analytics, and notes how old the newest step on the chart is."""
+        link, process = Link(self.server.port, self.statuses), psutil.Process(self.server.process.pid)
+        async for _ in self.ticks(5, self.seconds // 5 - 2):
+            await self.timed("analytics, computed afresh", link, f"{RUN}/analytics?window=201")
+            (series,) = json.loads(await link.call(f"{RUN}/series?metric=loss&points=100000"))["series"]
+            whole_steps = series["count"] / self.ranks  # On average over the ranks.
+            self.timings["age of the data"].append(time.time() - self.start - whole_steps)
+            self.memory.append(process.memory_info().rss / 1e6)
+            self.backlog.append(await asyncio.to_thread(harness.inbox_bytes, self.server.db))
+
+    async def timed(self, name: str, link: Link, path: str, body: Any = None) -> None:
+        started = time.perf_counter()
+        await link.call(path, body)
+        self.timings[name].append(time.perf_counter() - started)
+
+    async def play(self) -> None:
+        senders = [*map(self.rank, range(self.ranks)), *map(self.node, range(self.ranks // 8))]
+        await asyncio.gather(*senders, self.observer(), *(self.dashboard() for _ in range(DASHBOARDS)))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    harness.add_engine_argument(parser)
+    parser.add_argument("--ranks", type=int, default=1024)
+    parser.add_argument("--seconds", type=int, default=600)
+    args = parser.parse_args()
+    random.seed(0)
+    with harness.new_database(args.engine) as (location, database), closing(Server(location)) as server:
+        run = server.start().handle("cluster")
+        run.put(plan={"total_steps": 10 * args.seconds}, distributed={"num_workers": args.ranks})
+        cluster, process = Cluster(server, args.ranks, args.seconds), psutil.Process(server.process.pid)
+        before = harness.cpu_seconds([process]), harness.cpu_seconds(database)
+        uvloop.run(cluster.play())
+        elapsed = time.time() - cluster.start
+        used = harness.cpu_seconds([process]) - before[0], harness.cpu_seconds(database) - before[1]
+        series = run.get("series", metric=METRICS, points=1)["series"]
+        stored, sent = sum(own["count"] for own in series), args.seconds // 2 * 2 * args.ranks * len(METRICS)
+        assert np.isclose(series[0]["mean"][0] * series[0]["count"], cluster.loss_sum, rtol=1e-9)
+        quarters = [f"{np.median(part):.0f}" for part in np.array_split(cluster.memory, 4)]
+        rows: list[list[object]] = [
+            ["Values stored, of those sent", f"{stored:,} of {sent:,}"],
+            ["Replies by status", dict(cluster.statuses)],
+            [
+                "Cores used by the server, and by PostgreSQL",
+                f"{used[0] / elapsed:.2f}, {used[1] / elapsed:.2f}",
+            ],
+            [
+                "Memory in each quarter, and its peak, MB",
+                f"{', '.join(quarters)}; {harness.peak_megabytes(process):.0f}",
+            ],
+            ["Largest inbox, MB", f"{max(cluster.backlog) / 1e6:.1f}"],
+            ["Verdict", run.get("findings")["verdict"]],
+        ]
+        for name, timings in cluster.timings.items():
+            figures = " / ".join(f"{ms:,.0f}" for ms in np.percentile(timings, [50, 95, 100]) * 1000)
+            rows.append([f"{name}: median / 95th / worst, ms", figures])
+        harness.print_table([f"{args.ranks:,} ranks for {args.seconds} s", args.engine], rows)
+        assert "Traceback" not in server.log, server.log
+
+
+if __name__ == "__main__":
+    main()
