@@ -1,12 +1,15 @@
 """Replays real runs, asks for the ETA at 10%, 20% ... 90% of each, and compares it with plain estimators.
 
-python -m benchmarks.eta [--verbose] [FOLDER of step,time,loss files]
+python benchmarks/eta.py [--verbose] [FOLDER of step,time,loss files]
 """
 
 import argparse
+import sys
 from pathlib import Path
 
 import numpy as np
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from stepwatch.analytics import analyse
 from tests.analytics.memory_run import MemoryRun

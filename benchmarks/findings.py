@@ -1,12 +1,16 @@
 """How often planted faults are found, and how often healthy runs are disturbed.
 
-python -m benchmarks.findings [--seeds N] [--healthy N] [--first-seed N] [FAULT...]
+python benchmarks/findings.py [--seeds N] [--healthy N] [--first-seed N] [FAULT...]
 """
 
 import argparse
 import json
+import sys
+from pathlib import Path
 
 import numpy as np
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from benchmarks.eta import CURVES, read_curve
 from benchmarks.simulator import FAULTS, Job, simulate
@@ -94,12 +98,12 @@ def main() -> None:
     parser.add_argument("faults", nargs="*", default=list(FAULTS), metavar="FAULT")
     parser.add_argument("--seeds", type=int, default=8, help="runs for each fault and size")
     parser.add_argument("--healthy", type=int, default=300)
-    parser.add_argument("--first-seed", type=int, default=0)
+    parser.add_argument("--first-seed", type=int, default=100)
     parser.add_argument("--verbose", action="store_true", help="show each miss")
     args = parser.parse_args()
     planted(
-        args.faults, range(args.first_seed, args.first_seed + args.seeds), args.verbose
-    ) if args.seeds else None
+        args.faults if args.seeds else [], range(args.first_seed, args.first_seed + args.seeds), args.verbose
+    )
     healthy(range(args.first_seed * 1000, args.first_seed * 1000 + args.healthy))
     if CURVES.exists():
         real_curves()

@@ -358,3 +358,35 @@ def test_a_rank_that_reports_ahead_on_a_skewed_clock_causes_nothing():
         run.heartbeat(rank, START + 500)
     analytics, diagnosis = assess(run)
     assert (diagnosis.findings, analytics.goodput.ratio) == ([], approx(1))
+
+
+def test_a_brief_straggler_long_ago():
+    found = only(synchronous(slowed(60_000, 8, (np.s_[30_000:30_100], 3, 0.5))), "straggler")
+    assert (found.first_step, found.last_step, found.cost.slowdown) == (
+        30_000,
+        30_099,
+        approx(1.47, rel=0.02),
+    )
+
+
+def test_a_spike_that_fades_slowly_is_not_divergence():
+    loss = falling(1300, 0.005)
+    loss[1000:] += 3 * np.exp(-np.arange(300) / 500)
+    assert kinds(losses(loss)) == ["loss_spike"]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_loss_that_wanders_around_zero_is_healthy(seed):
+    rng = np.random.default_rng(seed)
+    assert kinds(losses(np.cumsum(rng.normal(0, 0.005, 500)) + rng.normal(0, 0.05, 500))) == []
+
+
+@pytest.mark.parametrize(("step_time", "behind"), [(1, 2), (0.07, 30), (0.002, 900)])
+def test_a_straggler_stays_active_while_its_batch_is_on_its_way(step_time, behind):
+    run = MemoryRun()
+    for rank, count in enumerate([2000, 1995, 2000 - behind]):
+        seconds = np.repeat([step_time, 1.5 * step_time], [500, 1500])[:count]
+        wait = 0 if rank == 2 else seconds - step_time
+        run.log(range(count), paced(seconds), [rank], step_time=seconds, gradient_sync_time=wait)
+    (found,) = warnings_of(run)
+    assert (found.kind, found.ranks, found.first_step, found.active) == ("straggler", [2], 500, True)

@@ -6,13 +6,14 @@ from functools import cached_property
 
 import numpy as np
 
-from stepwatch.analytics.stats import blocks, median, quantile, rolling_median, row_means, row_medians
+from stepwatch.analytics.stats import blocks, median, quantile, rolling_median, row_means, row_medians, spread
 from stepwatch.analytics.view import RunView, shared
 from stepwatch.data.buckets import Buckets
 from stepwatch.data.table import Floats, Ints
 
 BLOCK = 8
 NEGLIGIBLE_SHARE = 0.02  # Movement below this share of the early loss is movement around zero.
+NOISE_UNITS = 25  # For a loss that hovers around zero, this many times its noise counts as 100%.
 _EDGE_POINTS = 32
 _LARGEST = 1e100
 
@@ -30,9 +31,10 @@ class Scale:
         early = losses[: max(10, len(losses) // 10)]
         if not len(losses) or losses.min() >= 0:
             return cls(True, NEGLIGIBLE_SHARE * median(early) or 1e-12)
-        # A loss that may be negative has no natural zero: its size or its fall so far is the measure.
-        low = quantile(losses, 0.1)
-        return cls(False, max(abs(median(early)), abs(low), median(early[:10]) - low) or 1.0)
+        # A loss that may be negative has no natural zero: its size, its fall or its noise is the measure.
+        low, noise = quantile(losses, 0.1), NOISE_UNITS * spread(np.diff(losses))
+        sizes = [abs(median(early)), abs(low), median(early[:10]) - low, noise]
+        return cls(False, float(np.fmax.reduce(sizes)) or 1.0)
 
     def heights(self, losses: Floats) -> Floats:
         losses = np.clip(losses, -_LARGEST, _LARGEST)

@@ -41,7 +41,8 @@ RECOVERED_SHARE = 0.2  # A spike is over when this share of its rise, or only no
 DIVERGED_RISE = 0.15
 DIVERGED_SIGMAS = 6
 DIVERGED_POINTS = 40  # Until then a jump is a spike that has not come back yet.
-RECOVERING_SHARE = 0.3  # Of what is left of the rise, regained over its newer half.
+RECOVERING_SHARE = 0.3  # Of what is left of the rise, regained between its second and last thirds,
+SLOW_RECOVERY_SHARE = 0.1  # or this share, if that is clearly more than noise.
 MOST_SPIKES = 50
 _MOST_ZOOMS = 6
 _WARM_UP_POINTS = 2 * BLOCK
@@ -146,11 +147,12 @@ def find_divergence(curve: LossCurve) -> Rise | None:
     since = curve.height[start:]
     third = max(len(since) // 3, 1)
     regained = median(since[third : 2 * third]) - median(since[-third:])
+    recovering = regained > max(SLOW_RECOVERY_SHARE * height, min(3 * noise, RECOVERING_SHARE * height))
     climbing = (
         len(since) >= 9
         and median(since[:third]) + noise < median(since[third:-third]) < median(since[-third:]) - noise
     )
-    if regained > RECOVERING_SHARE * height or (len(since) < DIVERGED_POINTS and not climbing):
+    if recovering or (len(since) < DIVERGED_POINTS and not climbing):
         return None
     peak = start + int(np.argmax(since))
     before = median(curve.loss[max(start - 2 * size, 0) : max(start, 1)])

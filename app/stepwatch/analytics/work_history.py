@@ -24,9 +24,11 @@ from stepwatch.data.table import Floats, Ints
 
 COLUMNS = 64
 RECENT_COLUMN_STEPS = 8
+IN_FLIGHT_SECONDS = 30  # A rank that is further behind is not waited for.
 SHORTEST_EPISODE = 20  # Logged steps.
 _WIDEST_BESIDE_WINDOW = 128  # Logged steps in a column; a finer level bridges from a wider one.
 _LEVELS_APART = 4
+_MOST_UNSETTLED = 48
 # Past this many values, columns are no finer than the summaries that a store keeps for each rank.
 _MOST_EXACT_VALUES = 400_000
 _SUMMARY_STEPS, _SUMMARY_VALUES = 128, 65_536
@@ -46,14 +48,15 @@ class WorkHistory:
 
     def __init__(self, view: RunView) -> None:
         self.view = view
-        self.coarse, self.recent = _coarse_grids(view), window_grid(view)
+        self.recent, settled = recent_grid(view), settled_step(view)
+        self.coarse = _coarse_grids(view, self.recent.first_step, settled)
         after = self.coarse[-1].last_step + 1 if self.coarse else 0
-        first = int(np.searchsorted(self.recent.bucket, after))
+        first, self._stop = np.searchsorted(self.recent.bucket, [after, settled + 1]).tolist()
         # Counted from the end, so that the newest column is full.
-        self._starts = np.arange(len(self.recent), first, -RECENT_COLUMN_STEPS)[::-1] - RECENT_COLUMN_STEPS
+        self._starts = np.arange(self._stop, first, -RECENT_COLUMN_STEPS)[::-1] - RECENT_COLUMN_STEPS
         self._starts = np.maximum(self._starts, first)
         self.ranks: Ints = np.unique(np.concatenate([each.ranks for each in (*self.coarse, self.recent)]))
-        lasts = np.append(self._starts[1:], len(self.recent))[: len(self._starts)] - 1
+        lasts = np.append(self._starts[1:], self._stop)[: len(self._starts)] - 1
         self.first_steps: Ints = np.concatenate(
             [*(g.first_steps for g in self.coarse), self.recent.bucket[self._starts]]
         )
@@ -70,7 +73,7 @@ class WorkHistory:
     def matrix(self, of: Callable[[Grid], Floats]) -> Floats:
         parts = [self._widened(each, of(each)) for each in self.coarse]
         if len(self._starts):
-            values = of(self.recent)
+            values = of(self.recent)[: self._stop]
             known = np.isfinite(values)
             sums = np.add.reduceat(np.where(known, values, 0), self._starts)
             parts.append(self._widened(self.recent, sums / np.add.reduceat(known, self._starts, dtype=float)))
@@ -85,7 +88,9 @@ class WorkHistory:
 
     def extreme(self, of: Callable[[Grid], Floats], pick: np.ufunc) -> Floats:
         """For each column, the least or greatest of a figure that each row of a grid has."""
-        recent = pick.reduceat(of(self.recent), self._starts) if len(self._starts) else np.empty(0)
+        recent = (
+            pick.reduceat(of(self.recent)[: self._stop], self._starts) if len(self._starts) else np.empty(0)
+        )
         return np.concatenate([*map(of, self.coarse), recent])
 
     @cached_property
@@ -101,7 +106,7 @@ class WorkHistory:
         return stages_of(self.view, self.ranks)
 
     def episode(self, start: int, stop: int) -> Episode:
-        # The newest column may be quiet by chance, or hold only the ranks that have reported so far.
+        # The newest column may be quiet by chance.
         active = stop >= len(self) - 1
         last_step = self.last_steps[-1 if active else stop - 1]
         return Episode(slice(start, stop), int(self.first_steps[start]), int(last_step), active)
@@ -142,11 +147,36 @@ def steadied(values: Floats) -> Floats:
     )
 
 
-def _coarse_grids(view: RunView) -> list[Grid]:
-    """Buckets up to the window. Each grid ends on a bucket's edge, so that summaries can serve it."""
+@shared
+def settled_step(view: RunView) -> int:
+    """The newest step that no rank's batch is still on its way for.
+
+    Ranks send at different moments. Judged on later steps, a straggler would seem to have recovered
+    whenever its own batch was the last to come.
+    """
+    newest, rows = view.newest_step or 0, view.clock
+    if view.newest_time is None:
+        return newest
+    older = np.flatnonzero(~(rows.last_time >= view.newest_time - IN_FLIGHT_SECONDS))
+    earliest = int(rows.last_step[older[-1]]) - view.spacing if len(older) else 1
+    return min(
+        [newest, *(rank.step for rank in view.ranks if rank.step is not None and rank.step >= earliest)]
+    )
+
+
+def recent_grid(view: RunView) -> Grid:
+    """The window, which is read already, unless too much of it is not settled."""
+    settled = settled_step(view)
+    if (view.newest_step or 0) - settled <= _MOST_UNSETTLED * view.spacing:
+        return window_grid(view)
+    return grid(view, settled - (view.window - 1) * view.spacing, settled)
+
+
+def _coarse_grids(view: RunView, start: int, newest: int) -> list[Grid]:
+    """Buckets up to `start`. Each grid ends on a bucket's edge, so that summaries can serve it."""
     if timing_source(view) is None or not len(view.clock):
         return []
-    first, start, newest = int(view.clock.first_step.min()), view.window_start, view.newest_step or 0
+    first = int(view.clock.first_step.min())
     finest = (RECENT_COLUMN_STEPS * view.spacing - 1).bit_length()
     ranks = max(len(view.ranks), 1)
     if int(view.clock.count.sum()) > _MOST_EXACT_VALUES:
@@ -241,11 +271,10 @@ class Sample:
 
 
 def sample(view: RunView, first_step: int, last_step: int) -> Sample:
-    """From the window, which is read already, if enough of the range lies there; else from its middle."""
+    """From the recent steps, which are read already, if enough of the range lies there; else from its middle."""
     wanted = min(max(_SAMPLE_VALUES // max(len(view.ranks), 1), 48), 256) * view.spacing
-    if first_step >= view.window_start or last_step - view.window_start >= 48 * view.spacing:
-        source = window_grid(view)
-    else:
+    source = recent_grid(view)
+    if first_step < source.first_step and last_step - source.first_step < 48 * view.spacing:
         middle = (first_step + last_step) // 2
         source = grid(view, max(first_step, middle - wanted // 2), min(last_step, middle + wanted // 2))
     inside = (source.bucket >= first_step) & (source.bucket <= last_step)

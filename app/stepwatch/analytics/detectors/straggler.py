@@ -50,6 +50,7 @@ TAKING_TURNS = 4  # This many ranks that are each slow briefly are `uneven_load`
 MOST_FINDINGS = 8
 _MOST_ACQUITTALS = 3
 _PHASE_STEPS = 48
+_MOST_EXACT_STEPS = 256
 
 _ADVICE = {
     "data": "Check its data shard, its loader's workers, and the disk and CPU load on {node}.",
@@ -146,6 +147,18 @@ def _excess(source: Grid, ranks: Ints) -> Floats:
     return row_means(source.work[:, theirs] - usual[:, theirs])
 
 
+def _slow_stretch(
+    view: RunView, ranks: Ints, span: tuple[int, int], level: float | None
+) -> tuple[int, int] | None:
+    """The steps of a range in which the ranks' excess is about `level`, or without one, at its highest."""
+    exact = (span[1] - span[0]) // view.spacing <= _MOST_EXACT_STEPS
+    near = grid(view, *span, 0 if exact else level_for(*span, COLUMNS))
+    excess = _excess(near, ranks)
+    level = level or max(float(row_maxima(rolling_median(excess, 2, 2))), mean(excess))
+    begin, end = heaviest_stretch(np.clip(excess, -level, 2 * level) - level / 2)
+    return (int(near.first_steps[begin]), int(near.last_steps[end - 1])) if end > begin else None
+
+
 def _bounds(history: WorkHistory, ranks: Ints, episode: Episode) -> tuple[int, int]:
     """The episode's first and last step, from a closer look at the columns around its ends."""
     view, (start, stop) = history.view, (episode.columns.start, episode.columns.stop)
@@ -155,16 +168,13 @@ def _bounds(history: WorkHistory, ranks: Ints, episode: Episode) -> tuple[int, i
     def closer(first_column: int, last_column: int, level: float | None) -> tuple[int, int] | None:
         first = int(history.first_steps[max(first_column, 0)])
         last = int(history.last_steps[min(last_column, len(history) - 1)])
-        exact = (last - first) // view.spacing <= 2 * COLUMNS
-        near = grid(view, first, last, 0 if exact else level_for(first, last, COLUMNS))
-        excess = _excess(near, ranks)
-        level = level or max(float(row_maxima(rolling_median(excess, 2, 2))), mean(excess))
-        begin, end = heaviest_stretch(np.clip(excess, -level, 2 * level) - level / 2)
-        return (int(near.first_steps[begin]), int(near.last_steps[end - 1])) if end > begin else None
+        return _slow_stretch(view, ranks, (first, last), level)
 
     rough = episode.first_step, episode.last_step
     if stop - start <= 3:
         first, last = closer(start - 1, stop, None) or rough
+        if 4 * (last - first) < rough[1] - rough[0]:  # Still only a few buckets wide.
+            first, last = _slow_stretch(view, ranks, (first, last), None) or (first, last)
         return first, episode.last_step if episode.active and last >= history.first_steps[-2:][0] else last
     level = median(coarse)
     # Noise beside a clear episode may have lengthened it.
