@@ -56,7 +56,8 @@ class Reporter:
 
     @property
     def dropped(self) -> int:
-        return self.buffer.dropped + self._discarded + self.sender.refused_values
+        stranded = self.outbox.values_in_memory if self._stopped else 0
+        return self.buffer.dropped + self._discarded + self.sender.refused_values + stranded
 
     def post(self, route: str, body: Mapping[str, Any]) -> None:
         """Queues anything but metrics, from any thread. It goes with the next tick."""
@@ -101,8 +102,8 @@ class Reporter:
             say(
                 f"Not everything was sent. To send the rest: stepwatch sync {self.outbox.spool.folder.parent}"
             )
-        if lost := self.dropped + self.outbox.values_in_memory:
-            say(f"{lost:,} values were dropped.")
+        if self.dropped:
+            say(f"{self.dropped:,} values were dropped.")
 
     def stop(self) -> None:
         """Puts all that is not sent in the spool, and ends both threads."""
