@@ -390,3 +390,12 @@ def test_a_straggler_stays_active_while_its_batch_is_on_its_way(step_time, behin
         run.log(range(count), paced(seconds), [rank], step_time=seconds, gradient_sync_time=wait)
     (found,) = warnings_of(run)
     assert (found.kind, found.ranks, found.first_step, found.active) == ("straggler", [2], 500, True)
+
+
+def test_a_slowdown_waits_for_the_batch_that_may_explain_it():
+    seconds = np.repeat([0.05, 0.08], [500, 60])
+    run = MemoryRun().log(range(560), paced(seconds), step_time=seconds, gradient_sync_time=seconds - 0.05)
+    assert (
+        kinds(run.log(range(505), paced(seconds[:505]), [1], step_time=seconds[:505], gradient_sync_time=0))
+        == []
+    )

@@ -271,7 +271,7 @@ class Sample:
 
 
 def sample(view: RunView, first_step: int, last_step: int) -> Sample:
-    """From the recent steps, which are read already, if enough of the range lies there; else from its middle."""
+    """From the recent steps, which are read already, if enough of the range is there; else its middle."""
     wanted = min(max(_SAMPLE_VALUES // max(len(view.ranks), 1), 48), 256) * view.spacing
     source = recent_grid(view)
     if first_step < source.first_step and last_step - source.first_step < 48 * view.spacing:

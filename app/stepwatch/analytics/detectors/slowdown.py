@@ -11,7 +11,7 @@ from stepwatch.analytics.throughput import amount_per_step
 from stepwatch.analytics.timeline import values_at
 from stepwatch.analytics.units import duration, percent
 from stepwatch.analytics.view import RunView
-from stepwatch.analytics.work_history import seconds_lost
+from stepwatch.analytics.work_history import seconds_lost, settled_step
 from stepwatch.contract.metrics import PHASE_METRICS
 from stepwatch.data.table import Floats
 
@@ -25,7 +25,10 @@ _MOST_BLOCKS = 256
 
 
 def detect(view: RunView, causes: Sequence[Finding] = ()) -> list[Finding]:
-    line, seconds = time_split(view).line, _step_seconds(view)
+    # Only steps that the other detectors can judge too, or this would speak before they name the cause.
+    line = time_split(view).line
+    line = line[: int(np.flatnonzero(line.stop <= settled_step(view)).max(initial=-1)) + 1]
+    seconds = _step_seconds(view)[: len(line)]
     size = max(BLOCK_ROWS, len(line) // _MOST_BLOCKS)
     if len(line) < 2 * FEWEST_BLOCKS * size:
         return []
