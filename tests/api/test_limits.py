@@ -164,3 +164,11 @@ def test_a_flood_of_bombs_stays_under_a_memory_cap(start_server):
     with ThreadPoolExecutor(12) as pool:
         assert set(pool.map(send, bombs * 6)) <= {413, 422, 429}
     assert max(peak) < 500 * MIB
+
+
+def test_a_long_window_is_bounded_by_the_number_of_ranks(server):
+    run = server.run()
+    run.post("metrics", [{"rank": rank, "steps": [{"step": 1, "loss": 1}]} for rank in range(50)])
+    for route in ("analytics", "ranks"):
+        assert run.get(route, window=80_000)
+        assert "at most 80,000" in server.http.get(f"{run.path}/{route}?window=80001").text

@@ -44,6 +44,7 @@ class Store:
         self._compactor = Compactor(self.database)
         self._frames = FrameCache()
         self._changed_at: float | None = time.monotonic()
+        self._shrinking = False
         self._writer = Writer(self.database, self._committed)
 
     def __enter__(self) -> Self:
@@ -86,17 +87,19 @@ class Store:
 
     def upkeep(self, everything: bool = False) -> bool:
         """One pass of compacting, purging and shrinking what is due. Whether to call again at once."""
-        if self._compactor.run_once(everything) | space.purge_deleted(self.database):
+        compacted, purged = self._compactor.run_once(everything), space.purge_deleted(self.database)
+        if compacted or purged:
             self._changed_at = time.monotonic()
-            return True
         changed_at = self._changed_at
-        if changed_at is not None and (
+        quiet = changed_at is not None and (
             everything or time.monotonic() - changed_at > SHRINK_AFTER_QUIET_SECONDS
-        ):
-            if space.free_pages(self.database):
-                return True
-            if space.empty_log(self.database) and self._changed_at == changed_at:
-                self._changed_at = None
+        )
+        # While runs are written, the inbox uses its free pages again. A deleted run's go back in any case.
+        self._shrinking = (self._shrinking or purged or quiet) and space.free_pages(self.database)
+        if compacted or purged or self._shrinking:
+            return True
+        if quiet and space.empty_log(self.database) and self._changed_at == changed_at:
+            self._changed_at = None
         return False
 
     def compact(self) -> None:

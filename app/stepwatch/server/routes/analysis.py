@@ -1,8 +1,11 @@
 """What the values mean."""
 
+from collections.abc import Callable, Hashable
+
 from fastapi import APIRouter, Request, Response
 
 from stepwatch.analytics import Analytics, Diagnosis, analyse, diagnose, rank_table
+from stepwatch.contract.errors import Invalid
 from stepwatch.server import parameters as p
 from stepwatch.server import schemas
 from stepwatch.server.findings import current_findings
@@ -12,17 +15,33 @@ from stepwatch.store import RunView
 
 router = APIRouter(prefix="/api/v1/runs/{run_id}", tags=["analysis"])
 
+SHARED_WINDOWS = 1000  # Results for a longer one are too large to keep.
+MAX_WINDOW_VALUES = 4_000_000  # Of one metric, over all ranks: a window is read exactly.
+
+
+def _over_window(
+    request: Request, view: RunView, window: int, key: Hashable, compute: Callable[[], object], fresh: bool
+) -> object:
+    if window <= SHARED_WINDOWS:
+        return services(request).memo.get(view, key, compute, fresh)
+    ranks = len({rank.rank for rank in view.ranks()})
+    if window * ranks > MAX_WINDOW_VALUES:
+        raise Invalid(
+            f"With {ranks:,} ranks, window may be at most {max(SHARED_WINDOWS, MAX_WINDOW_VALUES // ranks):,}."
+        )
+    return compute()
+
 
 @router.get("/analytics", response_model=Analytics)
 async def get_analytics(
     request: Request, run_id: p.RunId, window: p.Window = 200, at_step: p.AtStep = None, fresh: p.Fresh = True
 ) -> Response:
     """Progress, speed, ETA, goodput and cost. `unavailable` says why a figure is null."""
-    memo = services(request).memo
 
     def read(view: RunView) -> Response:
+        key = "analytics", window, at_step
         return JsonReply(
-            memo.get(view, ("analytics", window, at_step), lambda: analyse(view, window, at_step), fresh)
+            _over_window(request, view, window, key, lambda: analyse(view, window, at_step), fresh)
         )
 
     return await services(request).read(run_id, read)
@@ -33,12 +52,10 @@ async def get_ranks(
     request: Request, run_id: p.RunId, window: p.Window = 200, fresh: p.Fresh = True
 ) -> Response:
     """Each rank's pace and phases in the window."""
-    memo = services(request).memo
 
     def read(view: RunView) -> Response:
-        return JsonReply(
-            {"ranks": memo.get(view, ("ranks", window), lambda: rank_table(view, window), fresh)}
-        )
+        rows = _over_window(request, view, window, ("ranks", window), lambda: rank_table(view, window), fresh)
+        return JsonReply({"ranks": rows})
 
     return await services(request).read(run_id, read)
 
