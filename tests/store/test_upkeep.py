@@ -101,7 +101,7 @@ def test_a_job_has_one_holder_across_processes(any_database, start_server):
 
 
 def test_a_run_that_cannot_be_analysed_says_so_in_the_list(tmp_path, monkeypatch):
-    monkeypatch.setattr(assessor, "analyse", lambda view: 1 / 0)
+    monkeypatch.setattr(assessor, "assess", lambda *_: 1 / 0)
     with Store(str(tmp_path / "db")) as store:
         write_columns(store, "odd", step=[1], loss=[1])
         assessor.assess_if_due(Services(Settings(), store), *store.assessments.due()[0])

@@ -4,6 +4,8 @@ Runs report NaN, zero and huge values, so NumPy's floating-point warnings are of
 passes `stats.figure` on its way out.
 """
 
+from collections.abc import Sequence
+
 from stepwatch.analytics.diagnosis import diagnosis
 from stepwatch.analytics.findings import Diagnosis, Finding, FindingCost, reconcile
 from stepwatch.analytics.ranks import WorkTimeMap, rank_table, work_time_map
@@ -44,12 +46,13 @@ def analyse(reader: RunReader, window: int = DEFAULT_WINDOW, at_step: int | None
         return summarise(view)
 
 
-def diagnose(reader: RunReader, at_step: int | None = None) -> Diagnosis:
+def diagnose(reader: RunReader, at_step: int | None = None, previous: Sequence[Finding] = ()) -> Diagnosis:
+    """Given the findings shown before, episodes keep their ids, and the verdict counts those that cleared."""
     with viewing(reader, at_step=at_step) as view:
-        return diagnosis(view)
+        return diagnosis(view, previous)
 
 
-def assess(reader: RunReader) -> tuple[Analytics, Diagnosis]:
+def assess(reader: RunReader, previous: Sequence[Finding] = ()) -> tuple[Analytics, Diagnosis]:
     """`analyse` and `diagnose`, sharing their reads."""
     with viewing(reader) as view:
-        return summarise(view), diagnosis(view)
+        return summarise(view), diagnosis(view, previous)

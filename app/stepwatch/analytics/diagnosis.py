@@ -1,10 +1,11 @@
 """Runs every detector, and says in one sentence how the run is."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from stepwatch.analytics import learning, progress
 from stepwatch.analytics.detectors import detect_all
-from stepwatch.analytics.findings import Diagnosis, Finding, worst_first
+from stepwatch.analytics.findings import Diagnosis, Finding, reconcile
 from stepwatch.analytics.units import duration
 from stepwatch.analytics.view import RunView
 from stepwatch.contract.metrics import LIVE_STATUSES
@@ -14,13 +15,13 @@ _OUTLIVE_THE_RUN = frozenset({"non_finite", "diverging", "overfitting", "plateau
 _LONGEST_ERROR = 160
 
 
-def diagnosis(view: RunView) -> Diagnosis:
+def diagnosis(view: RunView, previous: Sequence[Finding] = ()) -> Diagnosis:
     findings = detect_all(view)
     if view.status not in (*LIVE_STATUSES, "imported"):
         findings = [
             each if each.kind in _OUTLIVE_THE_RUN else replace(each, active=False) for each in findings
         ]
-    findings = worst_first(findings)
+    findings = reconcile(previous, findings)
     worst = findings[0] if findings and findings[0].active else None
     severity = "critical" if view.status in ("failed", "lost") else worst.severity if worst else "ok"
     return Diagnosis(_verdict(view, findings), severity, findings)

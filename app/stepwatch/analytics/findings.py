@@ -83,6 +83,9 @@ def finding(
     `subject` tells apart findings of one kind that share ranks and steps.
     """
     first, last = (None if step is None else int(step) for step in steps)
+    if first is not None and last is not None and len(view.clock):
+        # A bucket begins at a round step, which can be before the run does.
+        first = max(first, min(last, int(view.clock.first_step.min())))
     if attempt is None:
         attempt = view.attempt if last is None else view.attempt_of(last)
     if times is None:
@@ -135,10 +138,12 @@ def worst_first(findings: Sequence[Finding]) -> list[Finding]:
 
 
 def _same_episode(old: Finding, new: Finding) -> bool:
+    if old.id == new.id:
+        return True
     if old.kind != new.kind or old.evidence.get("subject") != new.evidence.get("subject"):
         return False
     if old.kind in LIVE_KINDS and not old.active and new.active:
-        return old.id == new.id  # It cleared, so this is another time.
+        return False  # It cleared, so this is another time.
     if old.kind == "stalled":  # Who is to blame may become clear only later.
         return old.attempt == new.attempt and old.first_step == new.first_step
     blamed = old.ranks or old.nodes or new.ranks or new.nodes
@@ -155,11 +160,12 @@ def _same_episode(old: Finding, new: Finding) -> bool:
 
 def reconcile(previous: Sequence[Finding], current: Sequence[Finding]) -> list[Finding]:
     """`current` with the ids that its episodes had in `previous`, plus live episodes that have cleared."""
-    unmatched = sorted(previous, key=lambda each: not each.active)
     taken = {each.id for each in previous}
+    unmatched = sorted(previous, key=lambda each: not each.active)
     merged = []
     for new in worst_first(current):
-        old = next((each for each in unmatched if _same_episode(each, new)), None)
+        alike = (each for each in unmatched if _same_episode(each, new))
+        old = min(alike, key=lambda each: each.id != new.id, default=None)
         if old is None:
             while new.id in taken:
                 new = replace(new, id=_digest(new.id))

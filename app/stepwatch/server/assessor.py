@@ -3,13 +3,14 @@
 import logging
 import time
 
-from stepwatch.analytics import analyse, diagnose
+from stepwatch.analytics import Analytics, Diagnosis, Finding, analyse, assess
+from stepwatch.analytics.view import DEFAULT_WINDOW
 from stepwatch.contract.errors import DatabaseAway, NoSuchRun
-from stepwatch.server.findings import Observation, record
+from stepwatch.server.findings import Observation, observe, record
 from stepwatch.server.replies import encode
 from stepwatch.server.services import Services
 from stepwatch.server.summary import Summary, summarise
-from stepwatch.store import Job
+from stepwatch.store import Job, RunView
 
 log = logging.getLogger(__name__)
 
@@ -29,12 +30,25 @@ def assess_if_due(services: Services, run_key: int, run_id: str) -> None:
                 return
 
 
+def _looked_at(services: Services, view: RunView) -> tuple[Analytics, Observation]:
+    """Both from one set of reads, and left where the run's viewers will find them."""
+    figures: list[Analytics] = []
+
+    def diagnosed(previous: list[Finding]) -> Diagnosis:
+        analytics, diagnosis = assess(view, previous)
+        figures.append(analytics)
+        return diagnosis
+
+    seen = observe(services, view, diagnosed)
+    key = "analytics", DEFAULT_WINDOW, None
+    return services.memo.get(view, key, lambda: figures[0] if figures else analyse(view)), seen
+
+
 def _assess(services: Services, run_id: str) -> None:
     started, seen = time.thread_time(), None
     with services.store.read(run_id) as view:
         try:
-            analytics = services.memo.get(view, ("analytics", 200, None), lambda: analyse(view))
-            seen = services.memo.get(view, "findings", lambda: Observation.of(view, diagnose(view)))
+            analytics, seen = _looked_at(services, view)
             summary = summarise(view, analytics, seen.diagnosis)
             interval = max(LEAST_INTERVAL, COST_FACTOR * (time.thread_time() - started))
         except DatabaseAway:

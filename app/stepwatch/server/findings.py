@@ -1,6 +1,6 @@
 """Findings across polls: the same episode keeps its id, and each change raises one alert."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 import msgspec
@@ -46,25 +46,32 @@ class Observation:
     run_key: int
     version: int
     end: str | None  # The attempt and how it ended.
-    stored: str | None
+    stored: _Shown
 
-    @classmethod
-    def of(cls, view: RunView, diagnosis: Diagnosis) -> "Observation":
+
+def observe(
+    services: Services, view: RunView, diagnosed: Callable[[list[Finding]], Diagnosis], fresh: bool = True
+) -> Observation:
+    """`diagnosed` is given the findings shown so far, unless another caller's result can be shared."""
+    stored = _decoded(view.shown_findings())
+
+    def look() -> Observation:
         subject = alerts.Subject(view.id, view.settings.get("name") or view.id, view.created_at, view.status)
         end = f"{view.attempts[-1].attempt} {view.status}" if view.status in ALERTING_ENDS else None
-        return cls(diagnosis, subject, view.key, view.version, end, view.shown_findings())
+        return Observation(diagnosed(stored.findings), subject, view.key, view.version, end, stored)
+
+    return replace(services.memo.get(view, "findings", look, fresh), stored=stored)
 
 
 def current_findings(services: Services, run_id: str, fresh: bool = True) -> Diagnosis:
     with services.store.read(run_id) as view:
-        seen = services.memo.get(view, "findings", lambda: Observation.of(view, diagnose(view)), fresh)
-        seen = replace(seen, stored=view.shown_findings())
+        seen = observe(services, view, lambda previous: diagnose(view, previous=previous), fresh)
     return record(services, seen, always=False)
 
 
 def record(services: Services, seen: Observation, always: bool) -> Diagnosis:
     """The diagnosis with lasting ids. Stored if an episode changed, or with `always` if anything did."""
-    before = _decoded(seen.stored)
+    before = seen.stored
     findings = reconcile(before.findings, seen.diagnosis.findings)
 
     def change(document: str | None) -> tuple[str, list[Alert]]:

@@ -26,9 +26,8 @@ def _over_window(
         return services(request).memo.get(view, key, compute, fresh)
     ranks = len({rank.rank for rank in view.ranks()})
     if window * ranks > MAX_WINDOW_VALUES:
-        raise Invalid(
-            f"With {ranks:,} ranks, window may be at most {max(SHARED_WINDOWS, MAX_WINDOW_VALUES // ranks):,}."
-        )
+        most = max(SHARED_WINDOWS, MAX_WINDOW_VALUES // ranks)
+        raise Invalid(f"With {ranks:,} ranks, window may be at most {most:,}.")
     return compute()
 
 
