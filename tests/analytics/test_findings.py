@@ -399,3 +399,16 @@ def test_a_slowdown_waits_for_the_batch_that_may_explain_it():
         kinds(run.log(range(505), paced(seconds[:505]), [1], step_time=seconds[:505], gradient_sync_time=0))
         == []
     )
+
+
+def test_a_finding_never_begins_before_its_run():
+    count = 3000
+    work = np.ones((count, 4)) + slowed(count, 4, (np.s_[:], 1, 0.5))
+    run = MemoryRun(distributed={"num_workers": 4}).log(
+        np.arange(count) + 5501,
+        paced(np.full(count, 1.5)),
+        range(4),
+        step_time=np.full(count, 1.5),
+        gradient_sync_time=1.5 - work,
+    )
+    assert [(found.kind, found.first_step) for found in warnings_of(run)] == [("straggler", 5501)]

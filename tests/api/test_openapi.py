@@ -1,11 +1,15 @@
 import os
+import re
 import subprocess
 import sys
+
+import pytest
 
 from tests.support import clean_environment
 
 CHECKS = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
 EXAMPLES = os.environ.get("SCHEMATHESIS_EXAMPLES", "12")
+PHASES = "examples,coverage,fuzzing" if "SCHEMATHESIS_EXAMPLES" in os.environ else "examples,fuzzing"
 
 # Most generated requests go to one run that holds data, or they would all end at the 404.
 CONFIG = """
@@ -19,6 +23,7 @@ values = ["loss", "step_time"]
 """
 
 
+@pytest.mark.timeout(1800)
 def test_generated_requests_meet_no_fault_and_replies_fit_the_schema(any_database, start_server, tmp_path):
     server = start_server(any_database)
     run = server.handle("fuzzed")
@@ -45,7 +50,7 @@ def test_generated_requests_meet_no_fault_and_replies_fit_the_schema(any_databas
         "--max-examples",
         EXAMPLES,
         "--phases",
-        "examples,fuzzing",
+        PHASES,
         "--suppress-health-check",
         "all",
     ]
@@ -55,5 +60,5 @@ def test_generated_requests_meet_no_fault_and_replies_fit_the_schema(any_databas
             arguments, cwd=tmp_path, env=clean_environment(), capture_output=True, text=True
         )
         assert done.returncode == 0, done.stdout[-6000:] + done.stderr
-        assert "generated" in done.stdout
+        print(re.search(r"[1-9]\d* generated.*", done.stdout)[0])
     assert "Traceback" not in server.log

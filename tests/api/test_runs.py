@@ -156,3 +156,13 @@ def test_naming_another_loss_moves_the_resume_step(any_server):
     assert run.get("values", metric="loss")["value"] == [1, 1, 1, 1, 2]
     run.put(plan={"loss_metric": "nll"})
     assert run.get("values", metric="loss")["step"] == [0, 1, 4]
+
+
+@pytest.mark.parametrize(("ended", "afterwards"), [("imported", "running"), ("finished", "finished")])
+def test_a_heartbeat_revives_only_an_imported_run(server, ended, afterwards):
+    run = server.run()
+    run.post("finish", {"status": ended})
+    run.log([{"step": 1, "loss": 1}])
+    assert run.get()["status"] == ended
+    run.post("heartbeat", {"phase": "following"})
+    assert run.get()["status"] == afterwards

@@ -49,7 +49,11 @@ class Progress:
         moved = bool(report.frames) and self._steps(report, attempt, rank)
         if report.phase is not None or report.heartbeat_step is not None or not report.frames:
             moved |= self._heartbeat(report, rank)
-        if moved and attempt["attempt"] == self._run["attempt"]:
+        newest = attempt["attempt"] == self._run["attempt"]
+        if newest and report.phase is not None and attempt["status"] == "imported":  # It goes on after all.
+            attempt |= {"status": None, "ended_at": None}
+            self._run |= {"ended": None, "step_seen": self._now}
+        if moved and newest:
             self._run |= {"step_seen": self._now, "stepping": True}
 
     def finish(self, finish: Finish) -> None:
