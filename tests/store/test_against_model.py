@@ -162,7 +162,7 @@ def test_reads_match_the_model(any_database, monkeypatch):
                 run = connection.execute(sa.select(schema.runs).where(schema.runs.c.id == run_id)).one()
             compactor.Compactor(store.database).compact(run, flush)
 
-        @settings(max_examples=120)
+        @settings(max_examples=200)
         @given(operations, queries)
         def check(operations, query):
             run_id, model, sent = uuid.uuid4().hex, Model(), [[]]
@@ -184,4 +184,10 @@ def test_reads_match_the_model(any_database, monkeypatch):
         with store.database.reading() as connection:
             indexes = set(connection.scalars(sa.select(schema.tile_indexes.c.id)))
             assert indexes == set(connection.scalars(sa.select(schema.tiles.c.index_id)))
+            one, other = schema.tiles.c, schema.tiles.alias().c
+            share_a_step = (one.first_step <= other.last_step) & (other.first_step <= one.last_step)
+            overlapping = sa.select(one.id).where(
+                one.series_id == other.series_id, one.id < other.id, share_a_step
+            )
+            assert connection.scalars(overlapping).all() == []
             assert connection.scalar(sa.select(sa.func.max(schema.runs.c.inbox_bytes))) == 0

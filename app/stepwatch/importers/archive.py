@@ -3,7 +3,7 @@
 import gzip
 import json
 import zlib
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -51,8 +51,10 @@ def _records(path: Path) -> Iterator[Record]:
     try:
         with _opened(path) as file:
             for number, line in enumerate(file, 1):  # noqa: B007
-                yield json.loads(line)
-    except (OSError, EOFError, zlib.error, ValueError) as error:
+                if not isinstance(record := json.loads(line), dict) or "record" not in record:
+                    raise ValueError("it is not a record")
+                yield record
+    except (OSError, EOFError, zlib.error, ValueError, RecursionError) as error:
         raise BadArchive(f"{path} is cut short or damaged near line {max(number, 1)}: {error}") from None
 
 
@@ -64,10 +66,15 @@ def check_archive(path: Path) -> Archive:
         raise BadArchive(f"{path} has archive format {header.get('version')}: it needs a newer stepwatch.")
     count = values = 0
     for count, last in enumerate(records, 1):  # noqa: B007
-        values += len(last["value"]) if last.get("record") == "values" else 0
+        values += len(last.get("value") or ()) if last.get("record") == "values" else 0
     if last.get("record") != "end" or last.get("records") != count:
         raise BadArchive(f"{path} is cut short: it lacks lines or its end.")
-    return Archive(path, header["run"], values, last["damaged"])
+    try:
+        archive = Archive(path, header["run"], values, last["damaged"])
+        deque(calls(archive), maxlen=0)
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        raise BadArchive(f"{path} has a record with a missing or wrong field: {error}") from None
+    return archive
 
 
 def calls(archive: Archive) -> Iterator[Call]:

@@ -6,14 +6,14 @@ from importlib.metadata import version
 
 from fastapi import FastAPI
 from fastapi_offline import FastAPIOffline
-from starlette.staticfiles import StaticFiles
 
 from stepwatch.resources import STATIC
-from stepwatch.server import schemas
+from stepwatch.server import pages, schemas
 from stepwatch.server.access import Access
 from stepwatch.server.background import Background
 from stepwatch.server.edge import Edge
 from stepwatch.server.errors import handle_errors
+from stepwatch.server.rendering import Assets
 from stepwatch.server.routes import (
     analysis,
     export,
@@ -66,7 +66,8 @@ def create_app(settings: Settings) -> FastAPI:
     app.include_router(mlflow.router)
     app.include_router(health.router)
     app.include_router(sign_in.router)
-    app.mount("/static", StaticFiles(directory=STATIC), "static")
+    app.include_router(pages.router)
+    app.mount("/static", Assets(directory=STATIC), "static")
     app.add_middleware(Shortcut, root_path=settings.root_path)
     app.add_middleware(Access, settings=settings)
     app.add_middleware(Edge, root_path=settings.root_path)

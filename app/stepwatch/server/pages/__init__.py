@@ -1,0 +1,9 @@
+"""The dashboard: pages, and under /ui/ the pieces that they refresh. None of /ui/ is promised API."""
+
+from fastapi import APIRouter
+
+from stepwatch.server.pages import assets, compare, report, run, run_list
+
+router = APIRouter(include_in_schema=False)
+for _module in (assets, run_list, run, report, compare):
+    router.include_router(_module.router)

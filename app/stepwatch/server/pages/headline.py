@@ -1,0 +1,138 @@
+"""The headline figures in words, each with its definition, or with what to log to get it."""
+
+import math
+from dataclasses import dataclass
+
+from stepwatch.analytics import Analytics
+from stepwatch.analytics.units import compact, duration, number, percent, size
+from stepwatch.contract.config import RunConfig
+
+BASES = {"declared": "of declared peak", "flops": "of peak FLOPs", "best_observed": "of its own best"}
+
+
+@dataclass(frozen=True)
+class Figure:
+    label: str
+    value: str | None
+    detail: str  # With no value, what to log to get one.
+    definition: str
+    unit: str = ""
+
+
+def _figure(
+    analytics: Analytics, field: str, label: str, value: str, detail: str, definition: str, unit: str = ""
+) -> Figure:
+    if field in analytics.unavailable:
+        return Figure(label, None, analytics.unavailable[field], definition)
+    return Figure(label, value, detail, definition, unit)
+
+
+def headline(analytics: Analytics) -> list[Figure]:
+    now, session, goodput, cost = analytics.performance, analytics.session, analytics.goodput, analytics.cost
+    by_tokens = now.tokens_per_second is not None
+    if now.throughput_extrapolated:
+        speed = "scaled up from some ranks"
+    elif by_tokens:
+        speed = f"{compact(now.tokens_seen)} tokens seen"
+    else:
+        speed = f"{compact(session.throughput)} over the run"
+    basis = BASES.get(now.efficiency_basis or "", "")
+    mfu = f" · MFU {percent(now.mfu)}" if now.mfu is not None and now.efficiency_basis != "flops" else ""
+    priced = cost.spent is not None
+    left = cost.remaining if priced else cost.remaining_device_hours
+    costs = [
+        f"{number(left, 3)} to go" if left else "",
+        f"{number(cost.energy_kwh, 3)} kWh" * bool(cost.energy_kwh),
+    ]
+    rows = [
+        (
+            *("avg_loss", "Loss", number(now.avg_loss)),
+            " · ".join(filter(None, [now.loss_direction, f"smoothed {number(now.smoothed_loss)}"])),
+            "The mean over ranks of each one's newest loss. The direction is flat unless the trend stands "
+            "clear of the noise.",
+        ),
+        (
+            "tokens_per_second" if by_tokens else "cluster_throughput",
+            *("Throughput", compact(now.tokens_per_second if by_tokens else now.cluster_throughput), speed),
+            "What the whole cluster processes in a second, over the newest 200 logged steps.",
+            "tokens/s" if by_tokens else "samples/s",
+        ),
+        (
+            *("throughput_efficiency", "Efficiency", percent(now.throughput_efficiency), basis + mfu),
+            "Throughput ÷ its maximum: plan.peak_throughput if set, else the hardware's peak FLOPs (MFU), "
+            "else the run's best sustained stretch.",
+        ),
+        (
+            *("avg_batch_time_ms", "Step time", duration((now.avg_batch_time_ms or 0) / 1000)),
+            f"{duration(session.avg_step_time)} over the run",
+            "The mean time of a step over the newest 200 logged steps, waiting included.",
+        ),
+        (
+            *("batch_time_variance", "Rank spread", duration(math.sqrt(now.batch_time_variance or 0) / 1000)),
+            f"variance {compact(now.batch_time_variance)} ms²",
+            "Load balance: the standard deviation over ranks of each one's mean work time, which is the step "
+            "less its waits. Smaller is better.",
+        ),
+        (
+            *("training_stability", "Stability", f"{now.training_stability or 0:.2f}", "1 is steady"),
+            "From 0 to 1. Healthy runs score 0.8 or more, a diverging one under 0.5, and a non-finite loss 0.",
+        ),
+        (
+            *("ratio", "Goodput", percent(goodput.ratio)),
+            f"{goodput.restarts or 'no'} restart{'s' * (goodput.restarts != 1)}",
+            "Time in steps that were kept ÷ wall time. The rest went to redone steps, downtime and pauses.",
+        ),
+        (
+            *("device_hours", "Cost" if priced else "Compute"),
+            number(cost.spent if priced else cost.device_hours, 3),
+            " · ".join(filter(None, costs)),
+            "Devices × time within attempts. With plan.cost_per_hour, times that price, in its currency.",
+            "" if priced else "device-h",
+        ),
+    ]
+    return [_figure(analytics, *row) for row in rows]
+
+
+def updates(analytics: Analytics, config: RunConfig) -> list[Figure]:
+    """Staleness, clipping and compression, where the run has them."""
+    rows = []
+    if stale := analytics.async_sgd:
+        assumed = [
+            name
+            for name in ("max_staleness", "bounded_staleness", "staleness_penalty")
+            if f"async_sgd.{name}" not in config.declared
+        ]
+        caveat = "assumes default settings" if assumed else ""
+        rows += [
+            (
+                *("mean_staleness", "Staleness", number(stale.mean_staleness, 3)),
+                f"at most {number(stale.max_staleness)}",
+                "The mean number of updates that others applied since a rank read the parameters.",
+            ),
+            (
+                *("skipped_share", "Skipped updates", percent(stale.skipped_share), caveat),
+                "The share of updates that were staler than async_sgd.max_staleness, with a bound in force.",
+            ),
+            (
+                *("effective_lr_scale", "Effective learning rate", percent(stale.effective_lr_scale), caveat),
+                "The mean of penalty to the power of staleness, with skipped updates as 0.",
+            ),
+        ]
+    if clip := analytics.clipping:
+        rows.append(
+            (
+                *("clipped_share", "Clipped steps", percent(clip.clipped_share)),
+                f"at norm {number(clip.threshold)}",
+                "The share of the newest steps whose gradient norm was above training.gradient_clipping.",
+            )
+        )
+    if sent := analytics.compression:
+        declared = "" if sent.declared_ratio is None else f" · declared {percent(sent.declared_ratio)}"
+        rows.append(
+            (
+                *("achieved_ratio", "Gradient bytes sent", percent(sent.achieved_ratio)),
+                f"{size(sent.bytes_saved)} saved{declared}",
+                "Bytes sent ÷ bytes before compression, over the whole run.",
+            )
+        )
+    return [_figure(analytics, *row) for row in rows]
