@@ -1,0 +1,53 @@
+"""Says what was read into a run, what was assumed and what was skipped."""
+
+from collections.abc import Iterator
+
+from stepwatch.importers import names
+from stepwatch.importers.log import Log
+from stepwatch.importers.source import Source
+from stepwatch.importers.upload import Upload
+
+_MOST_LISTED = 6
+
+
+def listed(items: list[str]) -> str:
+    more = len(items) - _MOST_LISTED
+    return ", ".join(items[:_MOST_LISTED]) + (f" and {more:,} more" if more > 0 else "")
+
+
+def account(upload: Upload) -> Iterator[str]:
+    for source in upload.sources:
+        yield from _source(source)
+    for log in upload.gpu_logs:
+        yield f"Read {log.path} ({log.format}): {log.gpu_readings:,} GPU readings"
+        yield from (f"  Note: {note}" for note in log.notes)
+    if (attempts := upload.attempts.newest + 1) > 1:
+        yield f"  {attempts:,} attempts: each restart supersedes the steps that it does again"
+    if overwritten := sorted(upload.attempts.overwritten):
+        yield f"  Note: the steps of {listed(overwritten)} go back with no restart: kept the last value of each"
+
+
+def _source(source: Source) -> Iterator[str]:
+    logs, counts = source.logs, source.counts
+    where = logs[0].path if len(logs) == 1 else f"{len(logs):,} files in {source.group.home}"
+    ranks = f" on {len(source.leads):,} ranks" if len(source.leads) > 1 else ""
+    metrics = f"{len(counts):,} metric{'s' * (len(counts) > 1)}"
+    yield f"Read {where} ({logs[0].format}): {counts.total():,} values of {metrics}{ranks}"
+    mapped = [f"step is {logs[0].axis!r}"] if logs[0].axis not in (None, "step", "row") else []
+    mapped += [f"{known} is {name!r}" for name, (known, _) in source.renamed.items() if known != name]
+    mapped += [f"{known} comes from {name!r}" for known, (name, _) in source.totals.items()]
+    if mapped:
+        yield f"  {'; '.join(mapped)}"
+    if source.loss is None:
+        possible = [] if logs[0].loss else names.loss_candidates(counts)
+        yield "  Note: no training loss" + (
+            f": choose among {listed(possible)} with --loss" if possible else ""
+        )
+    notes = [note for log in logs for note in (*log.notes, *_not_numbers(log))]
+    yield from (f"  Note: {note}" for note in dict.fromkeys([*notes, *source.notes]))
+
+
+def _not_numbers(log: Log) -> Iterator[str]:
+    if log.not_numbers:
+        first = [f"{name!r} (line {line})" for name, (line, _) in log.not_numbers.items()]
+        yield f"skipped what is not a number in {listed(first)}"

@@ -1,0 +1,114 @@
+"""Walks the given paths, and groups the files that are parts of one run."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from stepwatch.contract.limits import MAX_RANK
+from stepwatch.importers.archive import is_archive
+from stepwatch.importers.formats import events, tensorboard_export
+from stepwatch.importers.lines import Blocks
+from stepwatch.importers.log import Unreadable
+
+_SKIPPED_FOLDERS = frozenset({"__pycache__", "node_modules", "site-packages", "__MACOSX"})
+_CHECKPOINT = re.compile(r"(?:tmp-)?checkpoint-(\d+)")
+_RANK_FOLDER = re.compile(r"rank[-_]?(\d{1,6})")
+# Keras and fairseq write each split's events into a folder of its own, under the same tags.
+_SPLIT_FOLDERS = ("train", "train_inner", "validation", "valid", "val", "eval", "test")
+
+
+@dataclass(frozen=True)
+class Part:
+    path: Path
+    named: bool  # On the command line, not found in a folder.
+    prefix: str = ""  # For its metrics' names.
+    rank: int | None = None
+
+
+@dataclass
+class Group:
+    """Files that make one run. `home` is the path that the run is named after."""
+
+    home: Path
+    kind: str  # events, charts, archive or file
+    parts: list[Part] = field(default_factory=list)
+
+
+def natural(path: Path) -> list[tuple[str, int]]:
+    """A sort key under which job-9 comes before job-10."""
+    return [(text, int(digits or 0)) for text, digits in re.findall(r"(\D*)(\d*)", str(path))]
+
+
+def discover(paths: Sequence[Path]) -> list[Group]:
+    groups: dict[tuple[Path, str], Group] = {}
+    seen: set[Path] = set()
+    for path, named in (found for given in paths for found in _walk(given)):
+        if path.resolve() not in seen:
+            seen.add(path.resolve())
+            home, kind, part = _place(Part(path, named))
+            groups.setdefault((home, kind), Group(home, kind)).parts.append(part)
+    for group in groups.values():
+        if group.kind == "events":
+            group.parts.sort(key=lambda part: (_started(part.path), natural(part.path)))
+        elif group.kind == "file":  # Each checkpoint's trainer_state.json repeats those before it.
+            group.parts[:] = [max(group.parts, key=lambda part: _steps_saved(part.path))]
+    return list(groups.values())
+
+
+def _walk(given: Path) -> Iterator[tuple[Path, bool]]:
+    if given.is_file():
+        yield given, True
+        return
+    if not given.is_dir():
+        cause = "It is not a regular file. Save it first." if given.exists() else "No such file or folder."
+        raise Unreadable(cause, path=given)
+    found = []
+    for folder, folders, names in os.walk(given):
+        folders[:] = [name for name in folders if name[0] != "." and name not in _SKIPPED_FOLDERS]
+        found += [Path(folder, name) for name in names if name[0] != "."]
+    yield from ((path, False) for path in sorted(found, key=natural) if path.is_file())
+
+
+def _place(part: Part) -> tuple[Path, str, Part]:
+    path = Path(os.path.abspath(part.path))
+    folder = path.parent
+    if _holds_events(path):
+        if found := _RANK_FOLDER.fullmatch(folder.name):
+            return folder.parent, "events", Part(part.path, part.named, rank=min(int(found[1]), MAX_RANK))
+        if folder.name in _SPLIT_FOLDERS:
+            trains = "train_inner" if (folder.parent / "train_inner").is_dir() else "train"
+            prefix = "" if folder.name == trains else f"{folder.name}/".replace("train/", "epoch_mean/")
+            return folder.parent, "events", Part(part.path, part.named, prefix)
+        return folder, "events", part
+    if is_archive(path):
+        return path, "archive", part
+    if path.name == "trainer_state.json" and _CHECKPOINT.fullmatch(folder.name):
+        return folder.parent / path.name, "file", part
+    if (named := tensorboard_export.run_and_tag(path)) and path.name.startswith("run"):
+        run = re.sub(rf"(?:^|[-_])(?:{'|'.join(_SPLIT_FOLDERS)})$", "", named[0]).strip(".")
+        return folder / run, "charts", part
+    return path, "file", part
+
+
+def _holds_events(path: Path) -> bool:
+    try:
+        start = next(Blocks(path, block_bytes=4096).read(lambda _: None), b"")
+    except (OSError, Unreadable):
+        return False
+    return events.recognises(start) or (not start and "tfevents" in path.name)
+
+
+def _started(path: Path) -> int:
+    found = re.search(r"tfevents\.(\d+)", path.name)
+    return int(found[1]) if found else 0
+
+
+def _steps_saved(path: Path) -> int:
+    try:
+        with path.open("rb") as file:
+            found = re.search(rb'"global_step":\s*(\d{1,15})', file.read(4096))
+    except OSError:
+        return -1
+    return int(found[1]) if found else 0

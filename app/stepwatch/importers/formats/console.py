@@ -1,0 +1,74 @@
+"""What the console formats share: each picks its own lines out of everything else that a job prints."""
+
+import re
+
+from stepwatch.contract.limits import MAX_RANK
+from stepwatch.importers import cells
+from stepwatch.importers.formats import Reader
+from stepwatch.importers.lines import Line
+from stepwatch.importers.log import Log, Values
+
+STEP = r"\d{1,15}"
+_RANK = re.compile(r"\[(?:rank ?|default)(\d{1,7})\]|^\s*(\d{1,7}): ", re.IGNORECASE)
+_MOST_SHAPES = 1000
+
+
+def pairs(pattern: re.Pattern[str], text: str) -> Values:
+    """The numbers that a pattern of two groups, name and number, finds."""
+    found = ((name.strip(), cells.number(value)) for name, value in pattern.findall(text))
+    return {name: value for name, value in found if value is not None}
+
+
+def rank_in(prefix: str) -> int:
+    """From torchrun's `[rank3]:`, or srun's `3: `."""
+    found = _RANK.findall(prefix)
+    return min(int(found[-1][0] or found[-1][1]), MAX_RANK) if found else 0
+
+
+class Dialect:
+    """One trainer's lines."""
+
+    NAME: str
+    STEP_LINE: re.Pattern[str]  # Matches only this trainer's step lines.
+
+    def __init__(self, log: Log) -> None:
+        self.log = log
+
+    def step_line(self, line: Line, found: re.Match[str]) -> None:
+        raise NotImplementedError
+
+    def other_line(self, line: Line) -> None:
+        """Settings, evaluations and the rest."""
+
+    def pause(self) -> None:
+        """The file has no more for now."""
+
+
+def _shape(text: str) -> tuple[int, str]:
+    """How many words a line has, and the form of its last, with each decimal kept as a place."""
+    parts = text.split()
+    return len(parts), re.sub(r"\d", "0", re.sub(r"(?<![.\d])\d+", "0", parts[-1]))
+
+
+class Console(Reader):
+    def __init__(self, log: Log, dialect: Dialect) -> None:
+        self._log, self._dialect = log, dialect
+        log.format = dialect.NAME
+        self._shapes: set[tuple[int, str]] = set()
+
+    def feed(self, line: Line) -> None:
+        found = self._dialect.STEP_LINE.search(line.text)
+        # A line with no end is whole only if an earlier one ended in the same way.
+        if not line.whole and (self._shapes or not found) and _shape(line.text) not in self._shapes:
+            if found or "loss" in line.text:
+                self._log.notes.add("skipped a line that is cut short", line.number)
+            return
+        if (found or "loss" in line.text) and len(self._shapes) < _MOST_SHAPES:
+            self._shapes.add(_shape(line.text))
+        if found:
+            self._dialect.step_line(line, found)
+        else:
+            self._dialect.other_line(line)
+
+    def pause(self) -> None:
+        self._dialect.pause()

@@ -1,0 +1,85 @@
+"""Megatron-LM, Megatron-DeepSpeed and GPT-NeoX: `iteration 10/ 500 | name: value | ...`."""
+
+import re
+
+from stepwatch.importers.cells import NUMBER, clock_in
+from stepwatch.importers.formats.console import STEP, Dialect, pairs
+from stepwatch.importers.lines import Line
+from stepwatch.importers.log import Log, Values
+
+_FIELD = re.compile(rf"(?<=\|)([^|:]{{1,80}}):\s*({NUMBER})\s*(?:TFLOPS\s*)?(?=\|)")
+_ARGUMENT = re.compile(rf"(?:^|\s)(seq_length|train_iters) \.{{3,}} ({STEP})\s*$")
+_VALIDATION = re.compile(rf"validation (?:loss|results) at (?:iteration ({STEP})|the end of training)([^|]*)")
+_LAUNCH = re.compile(r"using world size: \d|-{5} arguments -{5}")
+_PREFIX = re.compile(r"\s*(?:\d+: )?(?:[\w.-]+: )?(?:\[\w+\d\]:)?")
+_STEP_TIMES = {"elapsed time per iteration (ms)": 1000, "elapsed time per iteration (s)": 1}
+_LAST_FIELD = "number of nan iterations"
+
+
+class Megatron(Dialect):
+    NAME = "Megatron-LM log"
+    STEP_LINE = re.compile(rf"\biteration\s+({STEP})/\s*({STEP}) (?=\|)")
+
+    def __init__(self, log: Log) -> None:
+        super().__init__(log)
+        self._sequence = 0
+        self._step: int | None = None
+        self._split: Line | None = None  # A step line whose rest the launcher has yet to print.
+
+    def step_line(self, line: Line, found: re.Match[str]) -> None:
+        self.pause()
+        if line.text.rstrip().endswith("|") and _LAST_FIELD in line.text:
+            self._add(line)
+        else:
+            self._split = line
+
+    def other_line(self, line: Line) -> None:
+        if (start := self._split) is not None:
+            prefix = _PREFIX.match(start.text)[0]  # type: ignore[index]
+            if prefix.strip() and line.text.startswith(prefix) and line.text.rstrip().endswith("|"):
+                if not _VALIDATION.search(line.text):
+                    self._split = None
+                    return self._add(start._replace(text=start.text + line.text[len(prefix) :]))
+            if line.text.startswith(prefix):
+                self.pause()
+        if found := _ARGUMENT.search(line.text):
+            if found[1] == "seq_length":
+                self._sequence = int(found[2])
+        elif found := _VALIDATION.search(line.text):
+            self._validation(line, found)
+        elif _LAUNCH.search(line.text):
+            self.pause()
+            self.log.track().launch()
+        return None
+
+    def pause(self) -> None:
+        line, self._split = self._split, None
+        if line is not None:
+            if not line.text.rstrip().endswith("|"):
+                self.log.notes.add("skipped the last field of a line that is cut short", line.number)
+            self._add(line)
+
+    def _add(self, line: Line) -> None:
+        found = self.STEP_LINE.search(line.text)
+        assert found
+        values = pairs(_FIELD, line.text[found.end() :])
+        for name, per_second in _STEP_TIMES.items():
+            if name in values:
+                values["step_time"] = values.pop(name) / per_second
+        if "global batch size" in values:
+            values["samples"] = values.pop("global batch size")
+            if sequence := values.get("actual seqlen") or values.get("curriculum seqlen") or self._sequence:
+                values["tokens"] = values["samples"] * sequence
+        self._step = int(found[1])
+        self.log.plan_steps(int(found[2]))
+        self.log.track().add(self._step, values, clock_in(line.text[: found.start()]))
+
+    def _validation(self, line: Line, found: re.Match[str]) -> None:
+        step = int(found[1]) if found[1] else self._step
+        split = "test" if "test" in found[2] else "validation"
+        values: Values = {
+            f"{name.removesuffix(' value')} {split}": value
+            for name, value in pairs(_FIELD, line.text).items()
+        }
+        if step is not None:
+            self.log.track().add(step, values, clock_in(line.text[: found.start()]))

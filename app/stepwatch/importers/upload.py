@@ -1,0 +1,176 @@
+"""Sends one run's sources to a sink: settings, values in batches, GPU readings and how it ended."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+from stepwatch.importers.attempts import Attempts
+from stepwatch.importers.cells import label
+from stepwatch.importers.log import LAUNCH, Log, Options, Row, Values
+from stepwatch.importers.sinks import Sink
+from stepwatch.importers.source import Source
+
+_BATCH_VALUES = 100_000
+_BATCH_NAME_BYTES = 2**19
+_BATCH_LAYOUTS = 5000
+
+Layout = tuple[int, int, tuple[str, ...]]  # Attempt, rank, names.
+
+
+class Upload:
+    def __init__(self, sink: Sink, run_id: str, name: str, options: Options) -> None:
+        self.run_id = run_id
+        self.sources: list[Source] = []
+        self.gpu_logs: list[Log] = []
+        self.attempts = Attempts(0, self._emit)
+        self.values = 0
+        self._sink, self._name, self._options = sink, name, options
+        self._plan: dict[str, Any] | None = None
+        self._source: Source | None = None
+        self._pending: dict[Layout, list[tuple[Any, ...]]] = defaultdict(list)
+        self._size = self._name_bytes = 0
+        self._marked: set[int] = set()
+        self._first_step: int | None = None
+        self._reached: dict[int, int] = {}  # By attempt, its highest step.
+        self._epoch = 0.0
+        self._created = False
+        self._advance: Callable[[int], None] = lambda _: None
+        self._last_layout: Layout = (0, 0, ())
+        self._last_step = -1
+        self._said: tuple[int, str] | None = None
+
+    def push(self, advance: Callable[[int], None]) -> None:
+        """Everything that has been read and not yet sent."""
+        first, self._advance = self._plan is None, advance
+        self._declare()
+        for source in self.sources:
+            if not any(len(strand.track) for strand in source.strands):
+                continue
+            if source is not self._source:
+                self._flush()
+                if self._source is not None and source.loss:
+                    self.attempts.launch()
+                self._source = source
+            self.attempts.repeats_restart = not source.repeats_steps
+            add, leads = self.attempts.add, source.leads
+            for row in source.rows():
+                if row[0] == LAUNCH:
+                    self.attempts.launch()
+                elif source.loss or len(self.sources) == 1:
+                    add(row, leads[row[2]])
+                else:
+                    add(row, None)
+            self.attempts.pause()
+            source.forget()
+        self._flush()
+        for log in self.gpu_logs:
+            node = label(log.path.name.partition(".")[0])
+            for place in log.gpu_chunks:
+                self._send("/gpu", {"node": node, "readings": log.spool.get(place)})
+            log.gpu_chunks.clear()
+        if self._options.follow and first:
+            self._send("/heartbeat", {"phase": "following"} | self._newest_rank())
+        if self._reached_plan():
+            self._end("finished")
+
+    def close(self) -> None:
+        """GPU readings alone say nothing of how a run that already exists has ended."""
+        if self.sources or self._created:
+            self._end("finished" if self._reached_plan() else "imported")
+
+    def _newest_rank(self) -> dict[str, int]:
+        return {"rank": min((rank for source in self.sources for rank in source.leads), default=0)}
+
+    def _send(self, route: str, body: Any) -> None:
+        self._sink.send(self.run_id, route, body)
+
+    def _end(self, status: str) -> None:
+        attempt = max(self._reached, default=0)
+        if self._said != (attempt, status):
+            self._said = attempt, status
+            self._send("/finish", {"status": status, "attempt": attempt, "time": None})
+
+    def _declare(self) -> None:
+        plan: dict[str, Any] = {"loss_metric": "loss"} if self.sources else {}
+        for source in self.sources:
+            for log in source.logs:
+                plan |= log.plan
+        if self._options.total_steps:
+            plan["total_steps"] = self._options.total_steps
+        if plan != self._plan:
+            new = self._plan is None and not self._sink.exists(self.run_id)
+            self._created |= new
+            if new or plan:  # A name that the user has given the run since is left alone.
+                self._send("", {"plan": plan} | ({"name": self._name} if new else {}))
+            self._plan = plan
+
+    def _reached_plan(self) -> bool:
+        plan, last = self._plan or {}, self._reached.get(max(self._reached, default=0))
+        if last is None:
+            return False
+        if "total_steps" in plan and last + (self._first_step == 0) >= plan["total_steps"]:
+            return True
+        if "total_steps" not in plan and self._epoch >= plan.get("total_epochs", float("inf")):
+            return True
+        return self.sources[-1].logs[-1].ended and not self._options.total_steps
+
+    def _emit(self, attempt: int, row: Row) -> None:
+        assert self._source
+        values = self._source.with_shares(attempt, row) if self._source.totals else row[3]
+        layout = attempt, row[2], tuple(values)
+        if layout not in self._pending:
+            self._name_bytes += sum(map(len, values))
+        if row[0] == self._last_step and layout != self._last_layout and layout[:2] == self._last_layout[:2]:
+            self._drop_earlier(values)
+        self._last_layout, self._last_step = layout, row[0]
+        self._pending[layout].append((row[0], row[1], *values.values()))
+        self._size += len(values) + 2
+        if (
+            self._size >= _BATCH_VALUES
+            or self._name_bytes >= _BATCH_NAME_BYTES
+            or len(self._pending) >= _BATCH_LAYOUTS
+        ):
+            self._flush()
+
+    def _drop_earlier(self, values: Values) -> None:
+        """Batches are by layout, not by row, so a value that this row replaces must not follow it."""
+        if rows := self._pending.get(self._last_layout):
+            names = self._last_layout[2]
+            if not values.keys().isdisjoint(names):
+                step, time, *numbers = rows[-1]
+                kept = (
+                    None if name in values else number for name, number in zip(names, numbers, strict=True)
+                )
+                rows[-1] = step, time, *kept
+
+    def _flush(self) -> None:
+        batches = [self._batch(layout, rows) for layout, rows in self._pending.items()]
+        self._pending.clear()
+        self._size = self._name_bytes = 0
+        if not self._options.follow:  # First, so that an old log never looks live or raises an alert.
+            for attempt in sorted({batch["attempt"] for batch in batches} - self._marked):
+                self._send("/finish", {"status": "imported", "attempt": attempt, "time": None})
+                self._marked.add(attempt)
+        if batches:
+            self._send("/metrics", batches)
+
+    def _batch(self, layout: Layout, rows: list[tuple[Any, ...]]) -> dict[str, Any]:
+        assert self._source
+        attempt, rank, names = layout
+        steps, times, *numbers = map(list, zip(*rows, strict=True))
+        columns = {"step": steps, "time": times}
+        for name, column in zip(names, numbers, strict=True):
+            known, divisor = self._source.name_for(name)
+            columns[known] = column if divisor == 1 else [each and each / divisor for each in column]
+        self.values += len(rows) * len(names)
+        self._advance(len(rows) * len(names))
+        leading = self._source.leads[rank] in names
+        if leading and self._first_step is None:
+            self._first_step = steps[0]
+        # In event files each tag may count something else, such as samples.
+        self._reached.setdefault(attempt, -1)
+        if leading or self._source.group.kind != "events" or "train/train_runtime" in names:
+            self._reached[attempt] = max(self._reached[attempt], max(steps))
+        if "epoch" in columns:
+            self._epoch = columns["epoch"][-1] or self._epoch
+        return {"attempt": attempt, "rank": rank, "columns": columns}
