@@ -19,11 +19,12 @@ from stepwatch.figures.canvas import SERIES
 from stepwatch.figures.gpus import READINGS
 from stepwatch.figures.speed import PHASES
 from stepwatch.server.memo import Memo
-from stepwatch.server.pages import headline, settings
+from stepwatch.server.pages import settings
+from stepwatch.server.pages.headline import Figure, headline, updates
 from stepwatch.store import RunView
 from stepwatch.store.runs import DEFAULT_PROJECT
 
-RANKS_PER_PAGE = 16
+RANKS_PER_PAGE = 8
 MOST_METRICS = 5000
 MOST_EVENTS = 50
 CLOCK_REFRESH_SECONDS = 15  # A live run's figures also change as time passes.
@@ -98,12 +99,12 @@ class RunPanels:
         return self.shared(("ranks", DEFAULT_WINDOW), lambda: rank_table(self.view))
 
     @property
-    def headline(self) -> list[headline.Figure]:
-        return headline.headline(self.analytics)
+    def headline(self) -> list[Figure]:
+        return headline(self.analytics)
 
     @property
-    def updates(self) -> list[headline.Figure]:
-        return headline.updates(self.analytics, self.view.facts.config)
+    def updates(self) -> list[Figure]:
+        return updates(self.analytics, self.view.facts.config)
 
     @property
     def config(self) -> dict[str, list[tuple[str, str, bool]]]:

@@ -27,7 +27,9 @@ def _sparkline(values: list[float | None]) -> str:
     finite = [value / 2 for value in values if value is not None]
     if not finite:
         return ""
-    low, high = min(finite), max(finite[1:] if len(finite) > 8 else finite)
+    low, high = min(finite), max(finite)
+    if len(finite) > 8:
+        high = min(high, low + 3 * (max(finite[1:]) - low))
     path, pen = [], "M"
     for place, value in enumerate(values):
         if value is None:

@@ -9,6 +9,8 @@ from stepwatch.contract.config import SECTIONS, RunConfig
 
 
 def _text(value: Any) -> str:
+    if isinstance(value, float) and float(short := f"{value:g}") == value:
+        return short  # 7.8e+09, and the same text for 1.0 as for 1.
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 

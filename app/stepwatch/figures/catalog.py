@@ -1,0 +1,37 @@
+"""A run's charts by name."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from stepwatch.analytics import Analytics, Finding
+from stepwatch.data.run import RunReader
+from stepwatch.figures import curves, gpus, ranks, speed
+from stepwatch.figures.canvas import Chart
+from stepwatch.figures.viewport import Frame, Viewport
+
+_OF_VALUES_ALONE: dict[str, Callable[[Frame], Chart]] = {
+    "metric": curves.metric,
+    "phases": speed.phases,
+    "heat": ranks.heat_map,
+    "work": ranks.one_rank,
+    "gpu": gpus.gpu,
+}
+CHARTS = ("loss", "throughput", *_OF_VALUES_ALONE)
+
+
+def draw(
+    reader: RunReader,
+    name: str,
+    viewport: Viewport,
+    analytics: Callable[[], Analytics],
+    findings: Sequence[Finding] = (),
+) -> Chart:
+    """`analytics` is costly, and is called only for the chart that needs it."""
+    frame = Frame(reader, viewport)
+    with np.errstate(all="ignore"):
+        if name == "loss":
+            return curves.loss(frame, findings)
+        if name == "throughput":
+            return speed.throughput(frame, analytics().performance)
+        return _OF_VALUES_ALONE[name](frame)

@@ -1,0 +1,135 @@
+"""Charts of one metric: its mean, and a band from its smallest to its largest value that hides no spike."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from stepwatch.analytics import Finding
+from stepwatch.analytics.units import number
+from stepwatch.contract.metrics import TIMING_METRICS
+from stepwatch.data.buckets import Buckets
+from stepwatch.data.table import Floats
+from stepwatch.figures import marks
+from stepwatch.figures.canvas import FEW_POINTS, Chart, Json, chart, colour, line, numbers, y_axis
+from stepwatch.figures.scale import fitted_range, peaks, smoothed
+from stepwatch.figures.viewport import Frame
+
+NO_LOSS = "Log a metric called loss, or name yours in plan.loss_metric."
+NOT_LOG = "Linear scale: some values are not above 0"
+
+
+def loss(frame: Frame, findings: Sequence[Finding]) -> Chart:
+    if (name := frame.facts.loss_metric) is None:
+        return Chart(note=NO_LOSS)
+    restarts = marks.markers(marks.restarts(frame), "Restart", "square", "violet")
+    return curve(frame, name, [*marks.spikes(frame, findings), *restarts, *marks.events(frame)], legend=True)
+
+
+def metric(frame: Frame) -> Chart:
+    name, config = frame.viewport.metric or "", frame.facts.config
+    if name not in frame.facts.metrics:
+        return Chart(note="This run has not logged this metric.")
+    limit = None
+    if name == "grad_norm" and config.training and config.training.gradient_clipping:
+        limit = "Clipped above", config.training.gradient_clipping
+    if name == "staleness" and config.async_sgd:
+        own = "async_sgd.max_staleness" in config.declared
+        limit = "Limit" if own else "Default limit", config.async_sgd.max_staleness
+    return curve(frame, name, [], limit=limit)
+
+
+def curve(
+    frame: Frame, name: str, more: list[Json], legend: bool = False, limit: tuple[str, float] | None = None
+) -> Chart:
+    viewport = frame.viewport
+    rows = frame.read(name, rank=viewport.rank)
+    x, log = frame.at_middles(rows), viewport.log and not (rows.mean <= 0).any()
+    ends = fitted_range(rows.min, rows.max, log, viewport.outliers)
+    if ends and limit and limit[1] > 0:
+        ends = min(ends[0], limit[1] * 0.9), max(ends[1], limit[1] * 1.1)
+    data = band(x, rows, "blue", ends)
+    # A few points, such as evaluations, are each worth reading: smoothing would only make them lag.
+    if viewport.smoothing and len(rows) > FEW_POINTS:
+        data.append(line(x, rows.mean, _mean_name(rows), colour("blue", 40), 1))
+        data.append(line(x, smoothed(rows.mean, viewport.smoothing, ends), "Smoothed", colour("blue")))
+    else:
+        data.append(line(x, rows.mean, _mean_name(rows), colour("blue")))
+    data += [*off_scale(x, rows.min, rows.max, ends), *marks.non_finite(frame, rows), *more]
+    notes = [coverage(rows), NOT_LOG if viewport.log and not log else ""]
+    return chart(
+        frame.axis,
+        frame.range,
+        data,
+        fitted_axis(ends, log, " s" if name in TIMING_METRICS else ""),
+        " · ".join(filter(None, notes)),
+        yaxis2=marks.MARK_AXIS,
+        shapes=marks.restart_lines(marks.restarts(frame)) + ([level_line(*limit)] if limit else []),
+        showlegend=legend,
+    )
+
+
+def _mean_name(rows: Buckets) -> str:
+    return "Mean" if (rows.count > 1).any() else "Value"
+
+
+def coverage(rows: Buckets) -> str:
+    if not len(rows):
+        return "Nothing was logged in this range"
+    return f"Up to {most:,} steps a point" if (most := int(rows.steps.max())) > 1 else ""
+
+
+def band(x: Floats, rows: Buckets, hue: str, ends: tuple[float, float] | None) -> list[Json]:
+    """Its edge is a line too, or a spike one bucket wide would be too faint to see."""
+    if not (rows.max > rows.min).any():
+        return []
+    edge = {"type": "scatter", "mode": "lines", "x": numbers(x), "legendgroup": f"band {hue}"}
+    edge |= {"line": {"color": colour(hue, 25), "width": 0.7}}
+    # Plotly would fill across gaps, so each finite part gets an outline of its own.
+    if (gaps := np.isnan(rows.min)).any() and ends:
+        outline = np.concatenate([_outline(x, rows, part) for part in _finite_parts(gaps)], axis=1)
+        fill = edge | {"x": numbers(outline[0]), "y": numbers(outline[1]), "fill": "toself"}
+        return [fill | {"name": "Min to max", "fillcolor": colour(hue, 12), "hoverinfo": "skip"}]
+    return [
+        edge | {"name": "Max", "y": numbers(rows.max), "showlegend": False},
+        edge
+        | {"name": "Min to max", "y": numbers(rows.min), "fill": "tonexty", "fillcolor": colour(hue, 12)}
+        | {"hovertemplate": "Min : %{y}<extra></extra>"},
+    ]
+
+
+def _finite_parts(gaps: np.ndarray) -> list[slice]:
+    edges = np.flatnonzero(np.diff(np.pad(~gaps, 1).astype(int))).reshape(-1, 2)
+    return [slice(start, stop) for start, stop in edges]
+
+
+def _outline(x: Floats, rows: Buckets, part: slice) -> Floats:
+    xs, ys = [x[part], x[part][::-1], [np.nan]], [rows.max[part], rows.min[part][::-1], [np.nan]]
+    return np.array([np.concatenate(xs), np.concatenate(ys)])
+
+
+def off_scale(x: Floats, lows: Floats, highs: Floats, ends: tuple[float, float] | None) -> list[Json]:
+    if ends is None:
+        return []
+    above = [(float(x[at]), f"Off the scale: {number(highs[at])}") for at in peaks(highs - ends[1])]
+    below = [(float(x[at]), f"Off the scale: {number(lows[at])}") for at in peaks(ends[0] - lows)]
+    return [
+        *marks.markers(above, "Above scale", "triangle-up", "orange"),
+        *marks.markers(below, "Below scale", "triangle-down", "orange", top=False),
+    ]
+
+
+def fitted_axis(ends: tuple[float, float] | None, log: bool, suffix: str = "") -> Json:
+    if ends is None:
+        return {"showticklabels": False, "showgrid": False}
+    axis = y_axis(max(map(abs, ends)), suffix)
+    if log:
+        return axis | {"type": "log", "range": np.log10(ends).tolist(), "minorloglabels": "complete"}
+    return axis | {"type": "linear", "range": list(ends)}
+
+
+def level_line(words: str, level: float) -> Json:
+    return {
+        **{"type": "line", "xref": "paper", "x0": 0, "x1": 1, "y0": level, "y1": level},
+        "line": {"color": colour("muted"), "width": 1, "dash": "dash"},
+        "label": {"text": f"{words} {number(level)}", "textposition": "end", "font": {"size": 11}},
+    }

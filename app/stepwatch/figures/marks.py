@@ -1,0 +1,78 @@
+"""What is marked on a chart besides its values: restarts, events, spikes and non-finite values."""
+
+from collections.abc import Sequence
+
+from stepwatch.analytics import Finding
+from stepwatch.analytics.units import number
+from stepwatch.data.buckets import NO_STEP, Buckets
+from stepwatch.figures.canvas import Json, as_text, colour
+from stepwatch.figures.viewport import Frame
+
+MOST_EVENTS = 200
+
+# Marks sit on a second y axis from 0 to 1, so that they need no room on the first.
+MARK_AXIS = {"overlaying": "y", "range": [0, 1], "visible": False, "fixedrange": True}
+
+Mark = tuple[float | None, str]
+
+
+def markers(marks: Sequence[Mark], name: str, symbol: str, hue: str, top: bool = True) -> list[Json]:
+    shown = [(x, words) for x, words in marks if x is not None and x == x]
+    trace = {
+        "type": "scatter",
+        "mode": "markers",
+        "name": name,
+        "yaxis": "y2",
+        "x": [x for x, _ in shown],
+        "y": [0.975 if top else 0.025] * len(shown),
+        "text": [as_text(words, 90) for _, words in shown],
+        "hovertemplate": "%{text}<extra></extra>",
+        "marker": {"symbol": symbol, "size": 8, "color": colour(hue)},
+        "cliponaxis": False,
+    }
+    return [trace] if shown else []
+
+
+def non_finite(frame: Frame, rows: Buckets) -> list[Json]:
+    rows = rows[rows.first_non_finite != NO_STEP]
+    places = frame.at(rows.first_non_finite, rows.first_time).tolist()
+    words = [f"NaN or infinite at step {step:,}" for step in rows.first_non_finite.tolist()]
+    return markers(list(zip(places, words, strict=True)), "Non-finite", "x", "critical")
+
+
+def spikes(frame: Frame, findings: Sequence[Finding]) -> list[Json]:
+    marks = [
+        (frame.place(step), f"Spike to {number(each.evidence.get('peak'))} at step {step:,}")
+        for each in findings
+        if each.kind == "loss_spike" and (step := each.evidence.get("peak_step")) is not None
+    ]
+    return markers(marks, "Spike", "diamond", "orange")
+
+
+def restarts(frame: Frame) -> list[Mark]:
+    return [
+        (frame.place(each.resume_step, each.first_time), f"Restart from step {each.resume_step:,}")
+        for each in frame.facts.attempts[1:]
+        if each.resume_step is not None
+    ]
+
+
+def restart_lines(marks: Sequence[Mark]) -> list[Json]:
+    stroke = {"color": colour("violet", 70), "width": 1, "dash": "dot"}
+    return [
+        {"type": "line", "x0": x, "x1": x, "yref": "paper", "y0": 0, "y1": 1, "line": stroke}
+        for x, _ in marks[-MOST_EVENTS:]
+        if x is not None
+    ]
+
+
+def events(frame: Frame) -> list[Json]:
+    """The newest of those in view."""
+    marks: list[Mark] = []
+    for event in reversed(frame.reader.events()):
+        x = frame.place(event.step, event.time)
+        if x is not None and (frame.range is None or frame.range[0] <= x <= frame.range[1]):
+            marks.append((x, f"{event.kind}: {event.message}" if event.message else event.kind))
+            if len(marks) == MOST_EVENTS:
+                break
+    return markers(marks[::-1], "Event", "triangle-up", "grey", top=False)

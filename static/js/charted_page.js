@@ -1,0 +1,31 @@
+// The pages of a run, a rank and a comparison. Charts are registered first, so they are fetched first.
+
+import "./charts.js";
+import "./panels.js";
+import { remove } from "./editing.js";
+import { start } from "./live.js";
+import { root } from "./view.js";
+
+document.querySelector("[data-delete]")?.addEventListener("click", ({ currentTarget }) => {
+  remove([currentTarget.dataset.delete], () => new Promise(() => location.replace(`${root}/`)));
+});
+
+// Panels fill as they come into view and push the page down, so a linked section is held until the reader moves.
+let held = location.hash;
+const holdSection = () => held && document.getElementById(held.slice(1))?.scrollIntoView();
+for (const move of ["wheel", "touchmove", "keydown", "pointerdown"]) addEventListener(move, () => (held = ""), { passive: true });
+for (const jump of ["hashchange", "jump"]) {
+  addEventListener(jump, () => {
+    held = location.hash;
+    holdSection();
+  });
+}
+new ResizeObserver(holdSection).observe(document.body);
+
+addEventListener("rendered", () => {
+  const name = document.querySelector(".title h1")?.textContent;
+  const mark = document.querySelector(".verdict.warning, .verdict.critical") ? "⚠ " : "";
+  if (name) document.title = `${mark}${name} · stepwatch`;
+});
+
+start();

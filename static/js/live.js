@@ -1,0 +1,158 @@
+// Keeps what is in view up to date. One cheap request, the pulse, says whether anything changed.
+
+import { age, showTimes } from "./times.js";
+import { root } from "./view.js";
+
+const PULSE_MS = 600;
+const RETRY_MS = 2000;
+const TIMEOUT_MS = 30000;
+const PULSE_TIMEOUT_MS = 8000;
+const MOST_AT_ONCE = 4; // A browser allows six connections, and the pulse needs one.
+const SLOWEST_PACE_MS = 5000;
+
+const main = document.querySelector("main");
+const widgets = new Map();
+const kinds = [];
+let stamp = null;
+let clockOffset = 0;
+let heardAt = Date.now();
+let inFlight = 0;
+let trouble = null;
+let pulseTimer = null;
+let pulsing = false;
+
+class Refused extends Error {
+  constructor(status, detail) {
+    super(detail);
+    this.status = status;
+  }
+}
+
+export async function call(path, options = {}, timeout = TIMEOUT_MS) {
+  const reply = await fetch(root + path, { ...options, signal: AbortSignal.timeout(timeout) });
+  if (reply.ok) return reply;
+  const { detail } = await reply.json().catch(() => ({}));
+  throw new Refused(reply.status, detail ?? `The server answered ${reply.status}.`);
+}
+
+function address(path, ...queries) {
+  const query = [main.dataset.args, ...queries].map((each) => String(each ?? "")).filter(Boolean).join("&");
+  return `${main.dataset.source}/${path}${query && `?${query}`}`;
+}
+
+const inView = new IntersectionObserver(
+  (entries) => {
+    for (const { target, isIntersecting } of entries) {
+      const widget = widgets.get(target);
+      if (widget) widget.visible = isIntersecting;
+    }
+    refresh();
+  },
+  { rootMargin: "120px 0px" },
+);
+
+/**
+ * A kind of widget: `selector` finds its elements, `request(element)` gives a path and queries,
+ * `show(element, text)` and `fail(element, message)` fill one, and `pace(element)` is the least wait in ms.
+ */
+export function register(kind) {
+  kinds.push(kind);
+}
+
+function findWidgets() {
+  for (const [element, { kind }] of widgets) {
+    if (element.isConnected) continue;
+    inView.unobserve(element);
+    widgets.delete(element);
+    kind.release?.(element);
+  }
+  for (const kind of kinds) {
+    for (const element of document.querySelectorAll(kind.selector)) {
+      if (widgets.has(element)) continue;
+      widgets.set(element, { kind, element, notBefore: 0 });
+      inView.observe(element);
+    }
+  }
+  tick();
+}
+
+function refresh() {
+  if (document.hidden || trouble || stamp === null) return;
+  const visible = [...widgets.values()].filter((widget) => widget.visible && !widget.busy);
+  for (const widget of visible.sort((a, b) => a.notBefore - b.notBefore || kinds.indexOf(a.kind) - kinds.indexOf(b.kind))) {
+    if (inFlight >= MOST_AT_ONCE) return;
+    const url = address(...widget.kind.request(widget.element));
+    const pace = widget.kind.pace(widget.element);
+    const due = performance.now() >= widget.notBefore && (pace < Infinity || !widget.stamp);
+    // While data flows, answers are shared among viewers and may be a moment old. Once it rests, ask exactly.
+    if (url !== widget.url || (due && widget.stamp !== stamp)) load(widget, url, pace, false);
+    else if (due && !widget.exact) load(widget, url, pace, true);
+  }
+}
+
+async function load(widget, url, pace, exact) {
+  const [started, asOf] = [performance.now(), stamp];
+  const wanted = () => widget.element.isConnected && url === address(...widget.kind.request(widget.element));
+  Object.assign(widget, { busy: true, url, stamp: null, notBefore: started + RETRY_MS });
+  inFlight++;
+  try {
+    let text;
+    try {
+      text = await (await call(exact ? `${url}${url.includes("?") ? "&" : "?"}fresh=true` : url)).text();
+    } finally {
+      inFlight--;
+    }
+    // What is costly to work out is asked for less often.
+    const cost = performance.now() - started;
+    const wait = pace === Infinity ? 0 : Math.max(pace, Math.min(8 * cost, widget.kind.patience?.(widget.element) ?? SLOWEST_PACE_MS), cost);
+    queueMicrotask(refresh);
+    if (!wanted()) return void (widget.url = null);
+    if (text !== widget.text) await widget.kind.show(widget.element, text);
+    Object.assign(widget, { text, exact, stamp: asOf, notBefore: started + wait });
+  } catch (error) {
+    if (error instanceof Refused && [422, 500].includes(error.status)) {
+      Object.assign(widget, { text: null, notBefore: started + SLOWEST_PACE_MS });
+      widget.kind.fail(widget.element, error.message);
+    } else if (!(error instanceof Refused || error instanceof DOMException || error instanceof TypeError)) throw error;
+  } finally {
+    widget.busy = false;
+    queueMicrotask(refresh);
+  }
+}
+
+export async function pulse() {
+  clearTimeout(pulseTimer);
+  if (document.hidden || pulsing) return;
+  pulsing = true;
+  try {
+    const reply = await (await call(address("pulse"), {}, PULSE_TIMEOUT_MS)).json();
+    [stamp, clockOffset, heardAt, trouble] = [reply.stamp, reply.now - Date.now() / 1000, Date.now(), null];
+  } catch (error) {
+    if (error.status === 401) return location.reload(); // The session ended: this leads to the sign-in page.
+    trouble = error;
+  }
+  pulsing = false;
+  pulseTimer = setTimeout(pulse, trouble ? RETRY_MS : PULSE_MS);
+  tick();
+  refresh();
+}
+
+function tick() {
+  showTimes(Date.now() / 1000 + clockOffset);
+  const [light, notice] = ["connection", "away"].map((id) => document.getElementById(id));
+  const gone = trouble?.status === 404;
+  const cause = trouble instanceof Refused && trouble.status < 502 ? trouble.message : "The server is not answering.";
+  light.textContent = gone ? "Deleted" : trouble ? "Offline" : "Live";
+  light.classList.toggle("away", Boolean(trouble));
+  notice.hidden = !trouble;
+  if (trouble) notice.textContent = `${cause} What you see is ${age((Date.now() - heardAt) / 1000)} old.${gone ? "" : " Trying again…"}`;
+}
+
+export function start() {
+  addEventListener("rendered", findWidgets);
+  addEventListener("viewchange", refresh);
+  document.addEventListener("visibilitychange", pulse);
+  stamp = "unknown"; // The first charts need not wait for the first pulse.
+  findWidgets();
+  pulse();
+}
