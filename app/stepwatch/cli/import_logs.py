@@ -5,13 +5,14 @@ import re
 import signal
 import sys
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 from stepwatch.cli import CommandError
 from stepwatch.cli.remote import add_url_argument, connect
-from stepwatch.cli.status import _details, _printable
+from stepwatch.cli.status import details, printable
+from stepwatch.client.http import Unreachable
 from stepwatch.contract.errors import Refusal
 from stepwatch.contract.limits import MAX_STEP, check_run_id
 from stepwatch.importers import archive
@@ -67,15 +68,22 @@ def run(args: argparse.Namespace) -> int:
         groups = discover(args.paths)
         with _sink(args) as sink:
             return _Import(args, sink).run(groups)
+    except BrokenPipeError:  # As under `| head`.
+        sys.stderr.close()
+        return 1
     except (Unreadable, Refusal) as error:
-        raise CommandError(_printable(str(error))) from None
+        raise CommandError(printable(str(error))) from None
 
 
 @contextmanager
 def _sink(args: argparse.Namespace) -> Iterator[Sink]:
     if args.db is None:
         with connect(args, timeout=120) as connection:
-            yield ServerSink(connection)
+            try:
+                yield ServerSink(connection)
+            except Unreachable as error:
+                advice = "Start `stepwatch serve`, name a server with --url, or import with --db FILE."
+                raise CommandError(f"{error} {advice}") from None
         return
     # Here, since loading the store takes longer than most imports to a server.
     from stepwatch.importers.database import DatabaseSink
@@ -90,13 +98,13 @@ def _sink(args: argparse.Namespace) -> Iterator[Sink]:
 
 
 def _say(lines: Iterable[str]) -> None:
-    print("\n".join(map(_printable, lines)), flush=True)
+    print("\n".join(map(printable, lines)), flush=True)
 
 
 class _Import:
     def __init__(self, args: argparse.Namespace, sink: Sink) -> None:
         self._args, self._sink, self._progress = args, sink, Progress()
-        self._options = Options(args.pattern, args.step, args.loss, args.total_steps, args.follow)
+        self._options = Options(args.run, args.pattern, args.step, args.loss, args.total_steps, args.follow)
         self._skipped: list[Unreadable] = []
         self._runs = self._failures = 0
 
@@ -110,8 +118,8 @@ class _Import:
             self._follow()
         else:
             for batch in self._batches(groups):
-                with closing(Job(batch, self._args.run, self._options, self._sink)) as job:
-                    if self._poll(job):
+                with closing(Job(batch, self._options, self._sink)) as job:
+                    if self._poll(job, job.poll):
                         self._conclude(job)
         if self._skipped:
             more = len(self._skipped) - _MOST_SKIPS_SHOWN
@@ -128,12 +136,16 @@ class _Import:
 
     def _fail(self, error: Exception) -> None:
         self._failures += 1
-        print(_printable(f"stepwatch: {error}"), file=sys.stderr, flush=True)
+        print(printable(f"stepwatch: {error}"), file=sys.stderr, flush=True)
 
-    def _poll(self, job: Job) -> bool:
+    def _poll(self, job: Job, read: Callable[[Progress], None]) -> bool:
         try:
-            job.poll(self._progress)
+            read(self._progress)
         except Unreadable as error:
+            if (
+                self._args.follow and job.rewritten()
+            ):  # As Lightning does to add a column. The next poll copes.
+                return True
             self._fail(error)
             return False
         return True
@@ -154,7 +166,7 @@ class _Import:
 
     def _show(self, run_id: str, read: Iterable[str]) -> None:
         self._runs += 1
-        report = _details(self._sink.report(run_id))
+        report = details(self._sink.report(run_id))
         _say([*read, "", *report, "", f"Open {self._sink.address(run_id)}", ""])
 
     def _restore(self, path: Path) -> None:
@@ -172,7 +184,7 @@ class _Import:
         read = [f"Read {path} (archive): {checked.values:,} values"]
         if checked.damaged:
             warning = f"{path} lacks {len(checked.damaged):,} block(s) that were damaged where it was written"
-            print(_printable(f"stepwatch: warning: {warning}: {checked.damaged[:3]}"), file=sys.stderr)
+            print(printable(f"stepwatch: warning: {warning}: {checked.damaged[:3]}"), file=sys.stderr)
         return self._show(run_id, read)
 
     def _follow(self) -> None:
@@ -190,9 +202,9 @@ class _Import:
                     key = self._args.run or (batch[0].home, batch[0].kind)
                     old = jobs.get(key)
                     if old is None or old.groups != batch or old.rewritten():
-                        jobs[key] = Job(batch, self._args.run, self._options, self._sink)
+                        jobs[key] = Job(batch, self._options, self._sink)
                     job = jobs[key]
-                    if job not in failed and not self._poll(job):
+                    if job not in failed and not self._poll(job, job.poll):
                         failed.add(job)
                     if old is not None and old is not job:
                         job.take_over(old)
@@ -203,12 +215,14 @@ class _Import:
                     break
                 stop.wait(_POLL_SECONDS)
             for job in jobs.values():
+                if job not in failed:
+                    self._poll(job, job.drain)
                 self._conclude(job)
 
 
 @contextmanager
 def _interruption() -> Iterator[threading.Event]:
-    """The first Ctrl-C or SIGTERM sets the event, so that the import ends tidily. A second ends it at once."""
+    """The first Ctrl-C or SIGTERM sets the event, for a tidy end. A second ends the import at once."""
     stop = threading.Event()
 
     def notice(*_: object) -> None:

@@ -38,11 +38,11 @@ def run(args: argparse.Namespace) -> int:
             lines = _table(reports, total)
         else:
             reports = [_report(server, server.get(run_path(_checked(args.id))))]
-            document, lines = reports[0], _details(reports[0])
+            document, lines = reports[0], details(reports[0])
     if args.json:
         print(json.dumps(document, indent=2))
     else:
-        print("\n".join(map(_printable, lines)))
+        print("\n".join(map(printable, lines)))
     return EXIT_CRITICAL if any(report["severity"] == "critical" for report in reports) else 0
 
 
@@ -71,7 +71,7 @@ def _recent(server: Connection, project: str | None, limit: int) -> tuple[list[R
     return sorted(reports, key=lambda report: -SEVERITY_ORDER[report["severity"]]), listing["total"]
 
 
-def _printable(line: str) -> str:
+def printable(line: str) -> str:
     """Names and errors come from jobs, and must not steer the terminal."""
     encoding = sys.stdout.encoding or "utf-8"
     plain = "".join(character if character.isprintable() else " " for character in line)
@@ -139,7 +139,7 @@ def _figures(report: Report) -> Iterator[tuple[str, str]]:
         yield "Goodput", percent(report["goodput"]["ratio"])
 
 
-def _details(report: Report) -> Iterator[str]:
+def details(report: Report) -> Iterator[str]:
     name = f" ({report['name']})" if report["name"] not in (None, "", report["id"]) else ""
     yield f"{report['id']}{name}: {report['status']}, {report['severity']}"
     yield report["verdict"]

@@ -8,6 +8,7 @@ from stepwatch.importers.source import Source
 from stepwatch.importers.upload import Upload
 
 _MOST_LISTED = 6
+_MANY_ATTEMPTS = 4
 
 
 def listed(items: list[str]) -> str:
@@ -21,10 +22,12 @@ def account(upload: Upload) -> Iterator[str]:
     for log in upload.gpu_logs:
         yield f"Read {log.path} ({log.format}): {log.gpu_readings:,} GPU readings"
         yield from (f"  Note: {note}" for note in log.notes)
-    if (attempts := upload.attempts.newest + 1) > 1:
+    if (attempts := upload.attempts.newest + 1 - upload.attempts.first) > 1:
         yield f"  {attempts:,} attempts: each restart supersedes the steps that it does again"
+        if attempts > _MANY_ATTEMPTS:
+            yield "  Note: if the step counts within each epoch, and these are no restarts, use --step row"
     if overwritten := sorted(upload.attempts.overwritten):
-        yield f"  Note: the steps of {listed(overwritten)} go back with no restart: kept the last value of each"
+        yield f"  Note: the steps of {listed(overwritten)} go back with no restart: kept the last values"
 
 
 def _source(source: Source) -> Iterator[str]:
@@ -39,7 +42,7 @@ def _source(source: Source) -> Iterator[str]:
     if mapped:
         yield f"  {'; '.join(mapped)}"
     if source.loss is None:
-        possible = [] if logs[0].loss else names.loss_candidates(counts)
+        possible = [] if logs[0].losses else names.loss_candidates(counts)
         yield "  Note: no training loss" + (
             f": choose among {listed(possible)} with --loss" if possible else ""
         )

@@ -8,11 +8,15 @@ from stepwatch.importers.log import Row
 _MOST_HELD = 20_000
 
 
+def differ(one: float, other: float) -> bool:
+    return one != other and (one == one or other == other)
+
+
 @dataclass
 class _Rank:
     attempt: int
     step: int | None = None  # Of its leading metric.
-    value: float | None = None
+    value: float = 0.0
     launched: bool = False
     # Rows since the leading metric's last. They may be the first of an attempt that has not shown yet.
     held: list[Row] = field(default_factory=list)
@@ -22,7 +26,7 @@ class _Rank:
 
 class Attempts:
     def __init__(self, first: int, emit: Callable[[int, Row], None]) -> None:
-        self.newest = self._launch = first
+        self.first = self.newest = self._launch = first
         self.repeats_restart = True  # False where a log has several values for each step.
         self.overwritten: set[str] = set()
         self._emit = emit
@@ -47,7 +51,7 @@ class Attempts:
             return
         value, attempt = values[lead], max(rank.attempt, self._launch)
         if attempt == rank.attempt and rank.step is not None and step <= rank.step:
-            attempt += step < rank.step or (self.repeats_restart and value != rank.value)
+            attempt += step < rank.step or (self.repeats_restart and differ(value, rank.value))
         if attempt != rank.attempt:
             self._release(rank, self._held_from_before(rank, step))
             rank.attempt, rank.last_steps = attempt, {}

@@ -2,6 +2,7 @@
 
 import functools
 import re
+import unicodedata
 from collections.abc import Iterable
 from datetime import UTC, datetime
 
@@ -14,10 +15,11 @@ EARLIEST_CLOCK = 5e8  # 1985. A smaller number is a duration.
 
 _WORDS = {"true": 1.0, "false": 0.0, ".nan": float("nan"), "-nan(ind)": float("nan"), "∞": float("inf")}
 _WRAPPED = re.compile(
-    rf"(?:tensor|tf\.Tensor|array|np\.\w+)\(\[?({NUMBER})\]?(?:, [a-z_]+=.*)?\)|\[({NUMBER})\]|=?[\"']({NUMBER})\"?",
+    rf"(?:tensor|tf\.Tensor|array|np\.\w+)\(\[?({NUMBER})\]?(?:, [a-z_]+=.*)?\)"
+    rf"|\[({NUMBER})\]|=?[\"']({NUMBER})\"?",
     re.IGNORECASE,
 )
-_SPACED = re.compile(r"[-+]?\d{1,3}(?:[ '’\xa0\u202f\u2009]\d{3})+(?:[.,]\d+)?")
+_SPACED = re.compile(r"[-+]?\d{1,3}(?:[ '’]\d{3})+(?:[.,]\d+)?")
 _GROUPED = {
     mark: re.compile(rf"[-+]?[1-9]\d{{0,2}}(?:\d?(?:\{mark}\d\d)*\{mark}\d{{3}})+(?:\{other}\d*)?")
     for mark, other in (",.", ".,")
@@ -25,7 +27,8 @@ _GROUPED = {
 _FRACTION = {mark: re.compile(rf"[-+]?\d*\{mark}\d+(?:[eE][-+]?\d+)?") for mark in ",."}
 _EITHER = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
 _CLOCK = re.compile(
-    r"(\d{4})[-/.](\d\d?)[-/.](\d\d?)[T _,-]+(\d\d?)[:-](\d\d)[:-](\d\d)(?:[.,](\d+))? ?(Z|UTC|[-+]\d\d:?\d\d)?"
+    r"(\d{4})[-/.](\d\d?)[-/.](\d\d?)[T _,-]+(\d\d?)[:-](\d\d)[:-](\d\d)(?:[.,](\d+))?"
+    r" ?(Z|UTC|[-+]\d\d:?\d\d)?"
 )
 _DURATION = re.compile(r"(?:(\d{1,6}) days?,? )?(\d{1,9}):(\d\d):(\d\d(?:\.\d+)?)")
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
@@ -55,7 +58,7 @@ def number(text: str, decimal: str | None = ".") -> float | None:
             return float(text)
         except ValueError:
             pass
-    text = text.strip().replace("−", "-")
+    text = unicodedata.normalize("NFKC", text).strip().replace("−", "-")
     if text.lower() in _WORDS:
         return _WORDS[text.lower()]
     if _SPACED.fullmatch(text):
@@ -120,6 +123,7 @@ def duration(text: str) -> float | None:
 @functools.lru_cache(4096)
 def words(name: str) -> str:
     """A name without its case or punctuation: `Train/Loss` and `trainLoss` are `train loss`."""
+    name = unicodedata.normalize("NFKC", name)
     return " ".join(re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z]{2})(?=[A-Z][a-z])", " ", name).lower()))
 
 

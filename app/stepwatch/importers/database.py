@@ -1,5 +1,6 @@
 """Imports straight into a database, through the same checks as the server's."""
 
+import math
 import shlex
 import time
 from collections.abc import Callable, Sequence
@@ -10,6 +11,7 @@ import msgspec
 from stepwatch.analytics import assess
 from stepwatch.contract.errors import Busy, NoSuchRun, RunDeleted
 from stepwatch.data.writes import Write
+from stepwatch.importers.sinks import Stored
 from stepwatch.intake.batches import parse_heartbeat, parse_metrics
 from stepwatch.intake.gpu import parse_gpu
 from stepwatch.intake.notices import parse_event, parse_finish
@@ -52,12 +54,19 @@ class DatabaseSink:
             self._store.upkeep()
         return None
 
-    def exists(self, run_id: str) -> bool:
+    def find(self, run_id: str, step: int) -> Stored | None:
         try:
-            with self._store.read(run_id):
-                return True
+            with self._store.read(run_id) as view:
+                newest = max((attempt.attempt for attempt in view.attempts), default=0)
+                if "loss" not in view.metrics:
+                    return Stored(newest, False, [])
+                found = view.everything.points("loss", step, step)
         except (NoSuchRun, RunDeleted):
-            return False
+            return None
+        times = [None if math.isnan(each) else each for each in found.time.tolist()]
+        return Stored(
+            newest, True, list(zip(found.attempt.tolist(), times, found.value.tolist(), strict=True))
+        )
 
     def report(self, run_id: str) -> dict[str, Any]:
         self._store.compact()

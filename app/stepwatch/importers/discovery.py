@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from stepwatch.contract.limits import MAX_RANK
@@ -23,7 +23,8 @@ _SPLIT_FOLDERS = ("train", "train_inner", "validation", "valid", "val", "eval", 
 class Part:
     path: Path
     named: bool  # On the command line, not found in a folder.
-    prefix: str = ""  # For its metrics' names.
+    prefix: str = ""  # Around its metrics' names.
+    suffix: str = ""
     rank: int | None = None
 
 
@@ -74,14 +75,9 @@ def _walk(given: Path) -> Iterator[tuple[Path, bool]]:
 def _place(part: Part) -> tuple[Path, str, Part]:
     path = Path(os.path.abspath(part.path))
     folder = path.parent
-    if _holds_events(path):
-        if found := _RANK_FOLDER.fullmatch(folder.name):
-            return folder.parent, "events", Part(part.path, part.named, rank=min(int(found[1]), MAX_RANK))
-        if folder.name in _SPLIT_FOLDERS:
-            trains = "train_inner" if (folder.parent / "train_inner").is_dir() else "train"
-            prefix = "" if folder.name == trains else f"{folder.name}/".replace("train/", "epoch_mean/")
-            return folder.parent, "events", Part(part.path, part.named, prefix)
-        return folder, "events", part
+    if (start := _start_of_events(path)) is not None:
+        home, part = _place_events(part, folder, start)
+        return home, "events", part
     if is_archive(path):
         return path, "archive", part
     if path.name == "trainer_state.json" and _CHECKPOINT.fullmatch(folder.name):
@@ -92,12 +88,31 @@ def _place(part: Part) -> tuple[Path, str, Part]:
     return path, "file", part
 
 
-def _holds_events(path: Path) -> bool:
+def _place_events(part: Part, folder: Path, start: bytes) -> tuple[Path, Part]:
+    if found := _RANK_FOLDER.fullmatch(folder.name):
+        return folder.parent, replace(part, rank=min(int(found[1]), MAX_RANK))
+    trains = next((name for name in ("train_inner", "train") if (folder.parent / name).is_dir()), None)
+    if trains and folder.name in _SPLIT_FOLDERS:
+        prefix = {trains: "", "train": "epoch_mean/" * (trains != "train")}.get(
+            folder.name, f"{folder.name}/"
+        )
+        return folder.parent, replace(part, prefix=prefix)
+    # add_scalars("Loss", {"val": ...}) writes the tag `Loss` into a folder `Loss_val` below the writer's own.
+    for joint in re.finditer("_", folder.name):
+        tag = os.fsencode(folder.name[: joint.start()])
+        written = b"\n" + bytes([len(tag) % 128]) + tag + b"\x15"
+        if written.replace(b"/", b"_") in start.replace(b"/", b"_") and any(folder.parent.glob("*tfevents*")):
+            return folder.parent, replace(part, suffix=f"/{folder.name[joint.end() :]}")
+    return folder, part
+
+
+def _start_of_events(path: Path) -> bytes | None:
+    """None if it is not an event file."""
     try:
         start = next(Blocks(path, block_bytes=4096).read(lambda _: None), b"")
     except (OSError, Unreadable):
-        return False
-    return events.recognises(start) or (not start and "tfevents" in path.name)
+        return None
+    return start if events.recognises(start) or (not start and "tfevents" in path.name) else None
 
 
 def _started(path: Path) -> int:

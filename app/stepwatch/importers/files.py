@@ -6,18 +6,18 @@ from contextlib import contextmanager
 
 from stepwatch.importers.formats import Reader, events, json_lines, nvidia_smi, trainer_state
 from stepwatch.importers.formats.console import Console, Dialect
-from stepwatch.importers.formats.delimited import find_layout
+from stepwatch.importers.formats.delimited import find_layout, is_only_a_header
 from stepwatch.importers.formats.fairseq import Fairseq
 from stepwatch.importers.formats.llmc import LlmC, LlmCFile
 from stepwatch.importers.formats.megatron import Megatron
-from stepwatch.importers.formats.nanogpt import NanoGpt
+from stepwatch.importers.formats.nanogpt import BuildNanoGpt, NanoGpt
 from stepwatch.importers.formats.pattern import UserPattern
 from stepwatch.importers.formats.speedrun import Speedrun
 from stepwatch.importers.formats.table import Table
 from stepwatch.importers.formats.torchtitan import Torchtitan
 from stepwatch.importers.lines import Blocks, Line, Lines
 from stepwatch.importers.log import Log, NotALog, Unreadable
-from stepwatch.importers.records import is_header
+from stepwatch.importers.roles import is_header
 
 DIALECTS: tuple[type[Dialect], ...] = (Megatron, Torchtitan, NanoGpt, Speedrun, LlmC, LlmCFile, Fairseq)
 _HEAD_LINES = 300
@@ -127,6 +127,10 @@ class LogFile:
             return json_lines.JsonLines(log, head)
         if layout := find_layout(head, lambda names: is_header(names, log.options.step)):
             return Table(log, layout)
+        if BuildNanoGpt.STEP_LINE.search(head[0].text):  # Later in a file, such a line could be any table's.
+            return Console(log, BuildNanoGpt(log))
+        if is_only_a_header(head, lambda names: is_header(names, None) or nvidia_smi.is_header(names)):
+            raise NotALog("It has a header, but no rows.", head[0].number)
         nvidia_smi.refuse_if_headless(head)
         if dialect := next(filter(None, map(_dialect, lines)), None):
             return Console(log, dialect(log))

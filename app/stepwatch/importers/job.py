@@ -8,6 +8,7 @@ from pathlib import Path
 from stepwatch.importers.cells import label
 from stepwatch.importers.discovery import Group
 from stepwatch.importers.files import LogFile
+from stepwatch.importers.formats import wandb
 from stepwatch.importers.log import Log, NotALog, Options, Spool, Unreadable
 from stepwatch.importers.progress import Progress
 from stepwatch.importers.sinks import Sink
@@ -23,13 +24,13 @@ _GENERIC = re.compile(
 
 
 class Job:
-    """One group of files or, with a `run_id`, all of them. Nothing is sent until all of it has been read."""
+    """One group of files or, with `--run`, all of them. Nothing is sent until all of it has been read."""
 
-    def __init__(self, groups: list[Group], run_id: str | None, options: Options, sink: Sink) -> None:
+    def __init__(self, groups: list[Group], options: Options, sink: Sink) -> None:
         self.groups = groups
         self.uploads: dict[str, Upload] = {}
         self.passed_over: dict[Path, Unreadable] = {}  # Files of no known format, and files with no values.
-        self._run_id, self._options, self._sink = run_id, options, sink
+        self._run_id, self._options, self._sink = options.run, options, sink
         self._spool = Spool()
         self._sources: dict[tuple[int, str], Source] = {}
         self._sizes: dict[Path, int] = {}
@@ -63,6 +64,13 @@ class Job:
                 self._send(progress)
         finally:
             progress.clear()
+
+    def drain(self, progress: Progress) -> None:
+        """Following has ended: what has no line end yet will get none."""
+        for *_, file in self._files:
+            file.finish()
+        self._send(progress)
+        progress.clear()
 
     def finish(self) -> None:
         for upload in self.uploads.values():
@@ -101,7 +109,8 @@ class Job:
             new.sort(key=lambda source: source.strands[0].track.first_time or 0)
         for source in new:
             several = len(source.logs[0].tracks) > 1
-            self._upload(source.group, source.run, several, _fingerprint(source)).sources.append(source)
+            name = source.run if source.logs[0].format == wandb.NAME else ""
+            self._upload(source.group, source.run, several, _fingerprint(source), name).sources.append(source)
         for group, _, file in self._files:
             log = file.log
             if log.gpu_chunks and not any(
@@ -129,8 +138,8 @@ class Job:
                     self._sources[key] = source
                     yield source
 
-    def _upload(self, group: Group, run: str, several: bool, fingerprint: object) -> Upload:
-        name = run or _name(group.home, group.kind == "file")
+    def _upload(self, group: Group, run: str, several: bool, fingerprint: object, name: str = "") -> Upload:
+        name = name or f"{_name(group.home, group.kind == 'file')} {run}".strip()
         if self._run_id and not several:
             run_id, name = self._run_id, self._run_id
         elif self._run_id:
@@ -142,7 +151,7 @@ class Job:
         return self.uploads[run_id]
 
     def _keep_one_account(self, upload: Upload) -> None:
-        """A job that logs in two formats tells one story twice. Read in turn, they would look like a restart."""
+        """A job that logs in two formats says everything twice, which would look like a restart."""
         telling = [source for source in upload.sources if source.loss]
         if len({source.logs[0].format for source in telling}) < 2:
             return

@@ -139,4 +139,4 @@ class Lines:
 
 
 def _clean(line: str) -> str:
-    return line if line.isprintable() else _NOISE.sub("", line)
+    return line if line.isprintable() else _NOISE.sub("", line).replace("\xa0", " ")

@@ -38,6 +38,7 @@ class NotALog(Unreadable):
 
 @dataclass(frozen=True)
 class Options:
+    run: str | None = None
     pattern: Pattern[str] | None = None
     step: str | None = None
     loss: str | None = None
@@ -141,7 +142,7 @@ class Log:
     notes: Notes = field(default_factory=Notes)
     plan: dict[str, Any] = field(default_factory=dict)
     tracks: dict[str, Track] = field(default_factory=dict)  # By run, where a file holds several.
-    loss: str | None = None  # Set by formats that fix the training loss's name.
+    losses: tuple[str, ...] = ()  # The training loss's names, best first, where the format fixes them.
     elapsed: tuple[str, float] | None = None  # A running total of time, and its unit in seconds.
     axis: str | None = None  # The column that gave the steps.
     opened_at: float | None = None

@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Collection
 
-from stepwatch.contract.metrics import training_loss_name
+from stepwatch.contract.metrics import TIMING_METRICS, training_loss_name
 from stepwatch.importers.cells import words
 
 _NOT_TRAINING = frozenset(
@@ -13,6 +13,7 @@ _NOT_TRAINING = frozenset(
         *("scale", "scaler", "scaling", "weight", "coef", "coeff", "ppl", "std", "max", "min", "mean"),
     }
 )
+_ESTIMATES = ("eval train loss", "val train loss")  # Worked out during an evaluation.
 # By well-known name: the spellings, best first, without case or punctuation.
 _SPELLINGS = {
     "lr": (
@@ -31,12 +32,20 @@ _SPELLINGS = {
     "samples": ("samples",),
     "tokens": ("tokens", "tokens per step"),
 }
+PER_STEP = frozenset(TIMING_METRICS)
 _UNIT = re.compile(r"(?: in)? (s|secs?|seconds|ms|msec|millis|milliseconds)$")
 _OPTIMIZERS_RATE = re.compile(r"lr-\w+")  # Lightning's LearningRateMonitor.
 # Running totals, from which each step's share is worked out.
 _TOTALS = {
     "tokens": (
-        *("tokens", "tokens seen", "n tokens seen", "num input tokens seen", "train num input tokens seen"),
+        *(
+            "tokens",
+            "tokens seen",
+            "n tokens seen",
+            "ntokens seen",
+            "num input tokens seen",
+            "train num input tokens seen",
+        ),
         *("consumed tokens", "total tokens", "train tokens", "num tokens", "train num tokens"),
     ),
     "samples": ("samples", "samples seen", "consumed samples", "total samples", "examples seen"),
@@ -56,7 +65,7 @@ def training_loss(counts: Counter[str]) -> str | None:
     names = [name for name in counts if name != "train/train_loss" or "train/train_runtime" not in counts]
     if obvious := training_loss_name(names):
         return f"{obvious}_step" if f"{obvious}_step" in counts else obvious
-    possible = loss_candidates(names)
+    possible = loss_candidates(names) or [name for name in names if words(name) in _ESTIMATES]
     possible = [
         name for name in possible if name.removesuffix("_epoch") + "_step" not in set(possible) - {name}
     ]
@@ -83,11 +92,14 @@ def _spelled(names: Collection[str], spellings: tuple[str, ...], timing: bool) -
     return [(name, divisor) for _, name, divisor in sorted(found)]
 
 
-def well_known(names: Collection[str]) -> dict[str, Scaled]:
+def well_known(names: Collection[str], by_epoch: bool) -> dict[str, Scaled]:
     """By well-known name, the log's name for it."""
     chosen: dict[str, Scaled] = {}
     for known, spellings in _SPELLINGS.items():
-        if known in names:
+        if by_epoch and known in PER_STEP:  # A batch's figure is not an epoch's.
+            if known == "step_time" and (found := _spelled(names, ("epoch time", "epoch duration"), True)):
+                chosen[known] = found[0]
+        elif known in names:
             chosen[known] = known, 1.0
         elif found := _spelled(names, spellings, known.endswith("_time")):
             chosen[known] = found[0]

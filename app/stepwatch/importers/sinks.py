@@ -2,6 +2,7 @@
 
 import json
 import time
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 from stepwatch.client.http import Connection, Refused, Unreachable, run_path
@@ -10,11 +11,21 @@ _PATIENCE_SECONDS = 120
 _LONGEST_WAIT = 10
 
 
+@dataclass(frozen=True)
+class Stored:
+    """What a run holds already."""
+
+    newest_attempt: int
+    has_loss: bool
+    losses: list[tuple[int, float | None, float]]  # At one step: attempt, time and value.
+
+
 class Sink(Protocol):
     def send(self, run_id: str, route: str, body: Any) -> None:
         """The route is under the run's path; "" is the PUT."""
 
-    def exists(self, run_id: str) -> bool: ...
+    def find(self, run_id: str, step: int) -> Stored | None:
+        """None if there is no such run."""
 
     def report(self, run_id: str) -> dict[str, Any]:
         """The run's name, findings and analytics, as the API gives them."""
@@ -31,14 +42,21 @@ class ServerSink:
         encoded = json.dumps(body, separators=(",", ":")).encode()
         self._call("POST" if route else "PUT", run_path(run_id, route), encoded)
 
-    def exists(self, run_id: str) -> bool:
+    def find(self, run_id: str, step: int) -> Stored | None:
         try:
-            self._call("GET", run_path(run_id))
+            run = self._call("GET", run_path(run_id))
         except Refused as error:
             if error.status not in (404, 410):
                 raise
-            return False
-        return True
+            return None
+        newest = max((attempt["attempt"] for attempt in run["attempts"]), default=0)
+        if "loss" not in run["metrics"]:
+            return Stored(newest, False, [])
+        query = f"/values?metric=loss&from_step={step}&to_step={step}&superseded=true"
+        found = self._call("GET", run_path(run_id, query))
+        return Stored(
+            newest, True, list(zip(found["attempt"], found["time"], map(float, found["value"]), strict=True))
+        )
 
     def report(self, run_id: str) -> dict[str, Any]:
         run, findings, analytics = (

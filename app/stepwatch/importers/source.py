@@ -1,5 +1,6 @@
 """One run's rows from one group of files: in order, with ranks, and under the well-known names."""
 
+import itertools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -7,10 +8,13 @@ from dataclasses import dataclass
 
 from stepwatch.contract.limits import MAX_METRICS_PER_RUN, shown
 from stepwatch.importers import names
+from stepwatch.importers.attempts import differ
 from stepwatch.importers.cells import label, words
 from stepwatch.importers.discovery import Group, Part
 from stepwatch.importers.log import LAUNCH, Log, Notes, Row, Track, Unreadable, Values
 from stepwatch.importers.names import Scaled
+from stepwatch.importers.records import NAME_THE_STEP
+from stepwatch.importers.trend import Trend
 
 _RESERVED = ("step", "time")
 _FEW = 3
@@ -29,7 +33,9 @@ class Strand:
 
     def counts(self) -> Iterator[tuple[int, Counter[str]]]:
         for rank, counts in self.track.counts.items():
-            named = Counter({self.part.prefix + name: count for name, count in counts.items()})
+            named = Counter(
+                {self.part.prefix + name + self.part.suffix: count for name, count in counts.items()}
+            )
             yield rank if self.rank is None else self.rank, named
 
     @property
@@ -37,14 +43,19 @@ class Strand:
         return self.log.opened_at or self.track.first_time or 0.0, self.track.last_time or 0.0
 
     def rows(self) -> Iterator[Row]:
-        prefix, fixed = self.part.prefix, self.rank
+        prefix, suffix, fixed = self.part.prefix, self.part.suffix, self.rank
         for chunk in self.track.chunks():
-            if not prefix and not fixed:
+            if not (prefix or suffix or fixed):
                 yield from chunk
                 continue
             for step, time, rank, values in chunk:
                 if step != LAUNCH:
-                    yield step, time, fixed or rank, {prefix + name: value for name, value in values.items()}
+                    yield (
+                        step,
+                        time,
+                        fixed or rank,
+                        {prefix + name + suffix: value for name, value in values.items()},
+                    )
 
 
 class Source:
@@ -60,8 +71,8 @@ class Source:
         self.totals: dict[str, Scaled] = {}  # By the well-known name that is worked out from it.
         self._anchors: dict[str, tuple[int, int, float]] = {}  # A total's last attempt, step and value.
         self._counting_rank: int | None = None
-        self._rises: Counter[tuple[str, int]] = Counter()  # By name and the sign of the change.
-        self._surveyed: dict[tuple[int, str], tuple[int, float]] = {}
+        self._trends: dict[str, Trend] = defaultdict(Trend)
+        self._last_leads: dict[int, tuple[int, float]] = {}
 
     @property
     def logs(self) -> list[Log]:
@@ -90,6 +101,11 @@ class Source:
             if strand.launches:
                 yield LAUNCH, None, 0, {}
             yield from strand.rows()
+
+    def first_losses(self) -> list[Row]:
+        """The rows with a loss at its first step."""
+        rows = (row for row in self.rows() if self.loss in row[3])
+        return next((list(same) for _, same in itertools.groupby(rows, lambda row: row[0])), [])
 
     def forget(self) -> None:
         for strand in self.strands:
@@ -122,9 +138,20 @@ class Source:
         taken = (
             clean in _RESERVED or clean in self.totals or any(clean == to for to, _ in self.renamed.values())
         )
+        taken |= self._by_epoch and clean in names.PER_STEP
         while taken or (clean != name and clean in self.counts):
             clean, taken = f"{clean[-249:]}_", False
         return clean, 1.0
+
+    @property
+    def _by_epoch(self) -> bool:
+        return "epoch" in words(self.logs[0].axis or "")
+
+    def _is_total(self, name: str) -> bool:
+        return self._trends[name].is_total(
+            on_every_row=self.loss is not None and self.counts[name] >= self.counts[self.loss],
+            may_be_a_share=words(name) in ("tokens", "samples"),
+        )
 
     def _refusal(self, cause: str) -> Unreadable:
         return Unreadable(cause, path=self.logs[0].path if len(self.logs) == 1 else self.group.home)
@@ -132,8 +159,12 @@ class Source:
     def _choose_loss(self) -> str | None:
         options = self.logs[0].options
         if options.loss is None:
-            fixed = next((log.loss for log in self.logs if log.loss), None)
-            return (fixed if fixed in self.counts else None) if fixed else names.training_loss(self.counts)
+            if not (fixed := self.logs[0].losses):
+                return names.training_loss(self.counts)
+            # In a growing file, the best may be yet to come.
+            return next(
+                (name for name in fixed[: 1 if options.follow else None] if name in self.counts), None
+            )
         if options.loss not in self.counts and not options.follow:
             known = ", ".join(map(shown, [*names.loss_candidates(self.counts), *self.counts][:8]))
             raise self._refusal(f"It has no metric {options.loss!r} for --loss; it has {known}.")
@@ -167,51 +198,41 @@ class Source:
     def _survey(self, totals: set[str]) -> None:
         """How the steps move, and which of the possible totals really rise."""
         moves: Counter[int] = Counter()
-        last, rises = self._surveyed, self._rises
+        last = self._last_leads
         for step, _, rank, values in self.rows():
-            lead = self.leads.get(rank, "")
-            if lead in values:
-                before, earlier = last.get((rank, ""), (-1, 0.0))
-                if step != before or values[lead] != earlier:
+            if step == LAUNCH:
+                last.clear()
+            elif (lead := self.leads[rank]) in values:
+                before, earlier = last.get(rank, (-1, 0.0))
+                if step != before or differ(values[lead], earlier):
                     moves[(step > before) - (step < before)] += 1
-                last[rank, ""] = step, values[lead]
+                last[rank] = step, values[lead]
             for name in totals.intersection(values) if totals else ():
-                before, earlier = last.get((rank, name), (step, 0.0))
-                if step > before:
-                    rises[name, (values[name] > earlier) - (values[name] < earlier)] += 1
-                last[rank, name] = step, values[name]
+                self._trends[name].add(rank, step, values[name])
         self._judge(forward=moves[1], same=moves[0], back=moves[-1])
 
     def _judge(self, forward: int, same: int, back: int) -> None:
-        axis, fix = self.logs[0].axis or "step", "Name the step with --step, or count rows with --step row."
+        axis = self.logs[0].axis or "step"
         if back >= _FEW and (back > forward or (back > 20 and back > forward / 3)):
             raise self._refusal(
                 f"Its {axis!r} goes back {back:,} times: too often for restarts. Sort it by step."
             )
-        if same >= _FEW and same > forward / 20:
-            if "epoch" in words(axis) or forward <= len(self.leads):
-                raise self._refusal(f"Many of its rows share one {axis!r}. {fix}")
+        if same >= _FEW and same > forward / 2 and (self._by_epoch or forward <= len(self.leads)):
+            raise self._refusal(f"Many of its rows share one {axis!r}. {NAME_THE_STEP}")
+        if same > max(1, forward / 5):
             self.repeats_steps = True
             self.notes.add("many steps are logged more than once: kept the last value of each")
 
     def _choose_names(self, candidates: dict[str, list[Scaled]]) -> None:
-        def rising(name: str) -> bool:
-            up, level, down = (self._rises[name, sign] for sign in (1, 0, -1))
-            steady = level == 0 or words(name) not in ("tokens", "samples")
-            return (
-                up >= (_FEW if words(name) in ("tokens", "samples", "time") else 1)
-                and down <= up / 10
-                and steady
-            )
-
-        known = names.well_known(self.counts)
+        known = names.well_known(self.counts, self._by_epoch)
         if elapsed := next((log.elapsed for log in self.logs if log.elapsed), None):
             self.totals.setdefault("step_time", (elapsed[0], 1 / elapsed[1]))
         clocked = any(strand.track.first_time for strand in self.strands)
         for name, possible in candidates.items():
-            total = next((each for each in possible if rising(each[0])), None)
+            total = next((each for each in possible if self._is_total(each[0])), None)
             if total and known.get(name, total)[0] == total[0] and not (name == "step_time" and clocked):
                 self.totals.setdefault(name, total)
+                self.renamed.pop(total[0], None)
         if self.loss:
             self.renamed[self.loss] = "loss", 1.0
         taken = {*self.totals, *(to for to, _ in self.renamed.values())}

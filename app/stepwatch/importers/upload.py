@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
-from stepwatch.importers.attempts import Attempts
+from stepwatch.importers.attempts import Attempts, differ
 from stepwatch.importers.cells import label
 from stepwatch.importers.log import LAUNCH, Log, Options, Row, Values
 from stepwatch.importers.sinks import Sink
@@ -34,6 +34,8 @@ class Upload:
         self._reached: dict[int, int] = {}  # By attempt, its highest step.
         self._epoch = 0.0
         self._created = False
+        self._begun: set[Source] = set()
+        self._launched_ranks: set[int] = set()
         self._advance: Callable[[int], None] = lambda _: None
         self._last_layout: Layout = (0, 0, ())
         self._last_step = -1
@@ -42,15 +44,17 @@ class Upload:
     def push(self, advance: Callable[[int], None]) -> None:
         """Everything that has been read and not yet sent."""
         first, self._advance = self._plan is None, advance
+        if first:
+            self._join()
         self._declare()
         for source in self.sources:
             if not any(len(strand.track) for strand in source.strands):
                 continue
             if source is not self._source:
                 self._flush()
-                if self._source is not None and source.loss:
-                    self.attempts.launch()
                 self._source = source
+            if source.loss and source not in self._begun:
+                self._begin(source)
             self.attempts.repeats_restart = not source.repeats_steps
             add, leads = self.attempts.add, source.leads
             for row in source.rows():
@@ -68,10 +72,18 @@ class Upload:
             for place in log.gpu_chunks:
                 self._send("/gpu", {"node": node, "readings": log.spool.get(place)})
             log.gpu_chunks.clear()
-        if self._options.follow and first:
+        if self._options.follow and first and (self.sources or self._created):
             self._send("/heartbeat", {"phase": "following"} | self._newest_rank())
         if self._reached_plan():
             self._end("finished")
+
+    def _begin(self, source: Source) -> None:
+        """The next log is a restart, unless it is of other ranks."""
+        if not self._launched_ranks.isdisjoint(source.leads):
+            self.attempts.launch()
+            self._launched_ranks.clear()
+        self._launched_ranks.update(source.leads)
+        self._begun.add(source)
 
     def close(self) -> None:
         """GPU readings alone say nothing of how a run that already exists has ended."""
@@ -90,19 +102,38 @@ class Upload:
             self._said = attempt, status
             self._send("/finish", {"status": status, "attempt": attempt, "time": None})
 
+    def _join(self) -> None:
+        """A log that the run holds already keeps its attempt. Another one is the run's next restart."""
+        source = next((source for source in self.sources if source.loss), None)
+        rows = source.first_losses() if source else []
+        stored = self._sink.find(self.run_id, rows[0][0] if rows else 0)
+        self._created = stored is None
+        if stored is None or not self._options.run:
+            return
+        own = [(time, values[source.loss]) for _, time, _, values in rows if source and source.loss]
+        same = [
+            attempt
+            for attempt, then, value in stored.losses
+            if any(not differ(value, loss) and abs((then or 0) - (time or 0)) < 0.002 for time, loss in own)
+        ]
+        following = stored.newest_attempt + (stored.has_loss and bool(own))
+        self.attempts = Attempts(min(same, default=following), self._emit)
+
     def _declare(self) -> None:
-        plan: dict[str, Any] = {"loss_metric": "loss"} if self.sources else {}
+        has_loss = any(source.loss for source in self.sources)
+        # Declared even before there is one, so that the server takes no summary for the loss.
+        plan: dict[str, Any] = {"loss_metric": "loss"} if has_loss or (self._created and self.sources) else {}
         for source in self.sources:
             for log in source.logs:
                 plan |= log.plan
         if self._options.total_steps:
             plan["total_steps"] = self._options.total_steps
-        if plan != self._plan:
-            new = self._plan is None and not self._sink.exists(self.run_id)
-            self._created |= new
-            if new or plan:  # A name that the user has given the run since is left alone.
-                self._send("", {"plan": plan} | ({"name": self._name} if new else {}))
-            self._plan = plan
+        new = self._created and self._plan is None
+        if new or (
+            plan and plan != self._plan
+        ):  # A name that the user has given the run since is left alone.
+            self._send("", {"plan": plan} | ({"name": self._name} if new else {}))
+        self._plan = plan
 
     def _reached_plan(self) -> bool:
         plan, last = self._plan or {}, self._reached.get(max(self._reached, default=0))

@@ -11,6 +11,7 @@ from stepwatch.importers.log import Log, Values
 STEP = r"\d{1,15}"
 _RANK = re.compile(r"\[(?:rank ?|default)(\d{1,7})\]|^\s*(\d{1,7}): ", re.IGNORECASE)
 _MOST_SHAPES = 1000
+_LONGEST_LINE = 100_000
 
 
 def pairs(pattern: re.Pattern[str], text: str) -> Values:
@@ -46,7 +47,7 @@ class Dialect:
 
 def _shape(text: str) -> tuple[int, str]:
     """How many words a line has, and the form of its last, with each decimal kept as a place."""
-    parts = text.split()
+    parts = text.split() or [""]
     return len(parts), re.sub(r"\d", "0", re.sub(r"(?<![.\d])\d+", "0", parts[-1]))
 
 
@@ -57,18 +58,25 @@ class Console(Reader):
         self._shapes: set[tuple[int, str]] = set()
 
     def feed(self, line: Line) -> None:
+        line = line if len(line.text) <= _LONGEST_LINE else line._replace(text=line.text[:_LONGEST_LINE])
         found = self._dialect.STEP_LINE.search(line.text)
         # A line with no end is whole only if an earlier one ended in the same way.
-        if not line.whole and (self._shapes or not found) and _shape(line.text) not in self._shapes:
-            if found or "loss" in line.text:
-                self._log.notes.add("skipped a line that is cut short", line.number)
-            return
-        if (found or "loss" in line.text) and len(self._shapes) < _MOST_SHAPES:
-            self._shapes.add(_shape(line.text))
-        if found:
-            self._dialect.step_line(line, found)
-        else:
+        if found or "loss" in line.text:
+            if not line.whole and self._shapes and _shape(line.text) not in self._shapes:
+                return self._log.notes.add("skipped a line that is cut short", line.number)
+            if len(self._shapes) < _MOST_SHAPES:
+                self._shapes.add(_shape(line.text))
+        if not found:
             self._dialect.other_line(line)
+        while found:
+            # Ranks that print at the same moment can share a line.
+            following = self._dialect.STEP_LINE.search(line.text, found.end()) if found.end() else None
+            if following is None:
+                return self._dialect.step_line(line, found)
+            self._dialect.step_line(line._replace(text=line.text[: following.start()]), found)
+            line = line._replace(text=line.text[found.end() :])
+            found = self._dialect.STEP_LINE.search(line.text)
+        return None
 
     def pause(self) -> None:
         self._dialect.pause()

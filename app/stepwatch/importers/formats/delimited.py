@@ -1,7 +1,9 @@
 """Finding a table's header, delimiter and decimal mark, and splitting its rows."""
 
 import csv
+import itertools
 import re
+import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -11,6 +13,8 @@ from stepwatch.importers.lines import Line
 _DELIMITERS = ",;\t| "
 _MOST_TITLE_LINES = 50
 _ROWS_CHECKED = 30
+_COMMENT = re.compile(r'[ "]*(?://|#(?!N/A|DIV/0!|VALUE!|NUM!|REF!|NAME\?|#+[,;\t]))')
+_CODE = re.compile(r'^[{]|": |[=:] ?[-\d]\S*$')  # Settings and JSON are no header.
 
 
 def split(text: str, delimiter: str) -> list[str]:
@@ -26,7 +30,7 @@ def split(text: str, delimiter: str) -> list[str]:
 
 def is_remark(text: str) -> bool:
     """A comment, an empty row or a rule."""
-    return text.lstrip(' "').startswith(("#", "//")) or not text.strip(',;\t|"-=+: \xa0')
+    return bool(_COMMENT.match(text)) or not text.strip(',;\t|"-=+: \xa0')
 
 
 def is_number(cell: str) -> bool:
@@ -43,32 +47,55 @@ class Layout:
 
 
 def find_layout(head: list[Line], is_header: Callable[[list[str]], bool]) -> Layout | None:
-    """The first line that names known columns and is followed by rows that fit it."""
+    """The first line that names known columns and is as wide as the rows below; else just the first."""
+    fallback = None
     for place, line in enumerate(head[:_MOST_TITLE_LINES]):
         fits = []
         for delimiter in _DELIMITERS:
             names = split(line.text.lstrip("# "), delimiter)
-            named = [name for name in names if name]
-            if len(names) < 2 or not named or not is_header(names) or any(map(is_number, named[:2])):
+            if not _could_be_header(names) or not is_header(names):
                 continue
-            following = [each for each in head[place + 1 :] if not is_remark(each.text)]
-            rows = [split(each.text, delimiter) for each in following]
+            rows = [split(each.text, delimiter) for each in head[place + 1 :] if not is_remark(each.text)]
             rows = [row for row in rows if row != names]
-            if _fit(names, rows[:_ROWS_CHECKED], exact=delimiter in "| "):
+            # Units or a second header row may follow. Under a title, the real header does.
+            above = list(itertools.takewhile(lambda row: not _is_data(row), rows[:3]))
+            rows = rows[len(above) :]
+            if not any(is_header(row) and _width(row) >= _width(names) for row in above) and _fit(
+                names, rows[:_ROWS_CHECKED], exact=delimiter in "| "
+            ):
                 fits.append((delimiter != " ", len(names), delimiter, names, rows))
         if fits:
             *_, delimiter, names, rows = max(fits)
             decimal = cells.decimal_mark(cell for row in rows for cell in row)
-            return Layout(line.number, delimiter, names, rows, decimal)
-    return None
+            layout = Layout(line.number, delimiter, names, rows, decimal)
+            if statistics.median(map(_width, rows[:_ROWS_CHECKED])) <= max(_width(names), 2):
+                return layout
+            fallback = fallback or (layout if delimiter in ",;\t" and not place else None)
+    return fallback
+
+
+def is_only_a_header(head: list[Line], is_header: Callable[[list[str]], bool]) -> bool:
+    splits = (split(head[0].text, delimiter) for delimiter in ",;\t")
+    return len(head) == 1 and any(_could_be_header(names) and is_header(names) for names in splits)
+
+
+def _could_be_header(names: list[str]) -> bool:
+    first = [name for name in names if name][:2]
+    is_code = any(_CODE.search(name) and " - " not in name for name in first)
+    return len(names) > 1 and bool(first) and not is_code and not any(map(is_number, first))
+
+
+def _width(row: list[str]) -> int:
+    return max((place for place, cell in enumerate(row, 1) if cell), default=0)
+
+
+def _is_data(row: list[str]) -> bool:
+    return len(row) > 1 and any(is_number(cell) or re.match(r"\d|\[N", cell) for cell in row)
 
 
 def _fit(names: list[str], rows: list[list[str]], exact: bool) -> bool:
-    def is_data(row: list[str]) -> bool:
-        wide = len(row) == len(names) if exact else len(row) > 1
-        return wide and any(is_number(cell) or re.match(r"[\d\[]", cell) for cell in row)
-
-    if exact and rows and sum(map(is_number, rows[0])) < len(names) / 2:
-        return False
-    # Under a title, the next row is the real header.
-    return bool(rows) and is_data(rows[0]) and sum(map(is_data, rows)) >= len(rows) / 2
+    """Spaces and bars are common in any text, so with those every row must be a full row of numbers."""
+    if exact:
+        fitting = [len(row) == len(names) and sum(map(is_number, row)) >= len(names) / 2 for row in rows]
+        return bool(rows) and fitting[0] and sum(fitting) >= len(rows) * 0.8
+    return bool(rows) and _is_data(rows[0]) and sum(map(_is_data, rows)) >= len(rows) / 2

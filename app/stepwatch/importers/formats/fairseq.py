@@ -28,7 +28,7 @@ class Fairseq(Dialect):
 
     def __init__(self, log: Log) -> None:
         super().__init__(log)
-        log.loss = "loss"
+        log.losses = "loss", "train_loss"
         self._interval = 0
         self._step: int | None = None
         self._shown: Values = {}

@@ -1,6 +1,7 @@
 """JSON Lines: an object on each line."""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,6 +11,9 @@ from stepwatch.importers.log import Log, Unreadable
 from stepwatch.importers.records import Records
 
 _DEEPEST = 8
+_DECODER = json.JSONDecoder()
+_JSON_WORDS = {"nan": "NaN", "inf": "Infinity", "True": "true", "False": "false", "None": "null"}
+_PYTHON_WORD = re.compile(rf"(?<=[ :-])(?:{'|'.join(_JSON_WORDS)})(?=[,}}])")
 # Objects that only wrap a record's numbers add nothing to their names.
 _WRAPPERS = frozenset({"metrics", "data", "values", "scalars", "logs", "stats"})
 
@@ -27,7 +31,12 @@ def flattened(fields: Mapping[str, Any], prefix: str = "", depth: int = 0) -> di
 
 def objects_in(text: str) -> list[dict[str, Any]] | None:
     """The line's objects: more than one where a line end was lost. None if it is anything else."""
-    text, found = text.strip(" \t\x1e,"), []
+    text = text.strip(" \t\x1e,")
+    return _decoded(text) or (_decoded(_as_json(text)) if text.startswith("{") else None)
+
+
+def _decoded(text: str) -> list[dict[str, Any]] | None:
+    found = []
     while text.startswith("{"):
         try:
             fields, end = _DECODER.raw_decode(text)
@@ -38,7 +47,10 @@ def objects_in(text: str) -> list[dict[str, Any]] | None:
     return None if text else found
 
 
-_DECODER = json.JSONDecoder()
+def _as_json(text: str) -> str:
+    """From a dict as Python prints it, or one with a comma too many."""
+    text = text if '"' in text else text.replace("'", '"')
+    return _PYTHON_WORD.sub(lambda word: _JSON_WORDS[word[0]], re.sub(r", *(?=\}$)", "", text))
 
 
 def recognises(head: list[Line]) -> bool:
@@ -50,11 +62,13 @@ def recognises(head: list[Line]) -> bool:
 class JsonLines(Reader):
     def __init__(self, log: Log, head: list[Line]) -> None:
         log.format = "JSON Lines"
-        self._log, self._records = log, Records(log)
-        self._records.choose_axis([each for line in head for each in objects_in(line.text) or []])
+        self._log = log
+        self._records = Records(log, [each for line in head for each in objects_in(line.text) or []])
         self._good = self._bad = self._first_bad = 0
 
     def feed(self, line: Line) -> None:
+        if line.text.lstrip().startswith(("//", "#")):
+            return
         if (objects := objects_in(line.text)) is None:
             self._bad, self._first_bad = self._bad + 1, self._first_bad or line.number
             why = "is not a JSON object" if line.whole else "is cut short"

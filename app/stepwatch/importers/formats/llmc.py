@@ -2,14 +2,14 @@
 
 import re
 
-from stepwatch.importers.cells import NUMBER, clock_in, words
+from stepwatch.importers.cells import NUMBER, clock_in
 from stepwatch.importers.formats.console import STEP, Dialect, pairs
 from stepwatch.importers.lines import Line
 from stepwatch.importers.log import Log
 
 _NAMED = re.compile(rf"(?:^|\|)\s*([A-Za-z][\w /]{{0,30}}?):? +({NUMBER})(?= ?[(|%]|\s*$)")
 _MEASURES = {
-    "step_time": re.compile(r"(?<![\d.])(\d+\.?\d*) ?ms\b"),
+    "step_time": re.compile(r"(?:[|(] ?|\b(?:dt|took|(?<=\| )time):? +)(\d+\.?\d*) ?ms\b"),
     "mfu": re.compile(r"(?<![\d.])(\d+\.?\d*)% (?:\w+ ){0,2}MFU"),
     "tok/s": re.compile(r"(?<![\d.])(\d+) tok/s"),
 }
@@ -24,7 +24,7 @@ _LOGGED = re.compile(rf"(\w{{1,40}}):({NUMBER})(?=\s|$)")
 class LlmC(Dialect):
     NAME = "llm.c console"
     STEP_LINE = re.compile(
-        rf"\bstep +({STEP})(?:/({STEP}))?(?: \||:) (?=(?:train )?loss:? {NUMBER}.*\d ?ms\b)"
+        rf"\bstep +({STEP})(?:/({STEP}))?(?: \([\d.]+%\))?(?: \||:) (?=(?:train )?loss:? {NUMBER}.*\d ?ms\b)"
     )
 
     def __init__(self, log: Log) -> None:
@@ -35,9 +35,7 @@ class LlmC(Dialect):
 
     def step_line(self, line: Line, found: re.Match[str]) -> None:
         step, text = int(found[1]), line.text[found.end() :]
-        values = {
-            words(name).replace("train loss", "loss"): value for name, value in pairs(_NAMED, text).items()
-        }
+        values = {name.replace("train loss", "loss"): value for name, value in pairs(_NAMED, text).items()}
         values |= {name: float(hit[1]) for name, form in _MEASURES.items() if (hit := form.search(text))}
         values |= {f"{name}_z": z for name, z in pairs(_Z_SCORE, text).items() if z == z}
         if "step_time" in values:
@@ -74,7 +72,7 @@ class LlmCFile(Dialect):
 
     def __init__(self, log: Log) -> None:
         super().__init__(log)
-        log.loss = "trl"
+        log.losses = ("trl",)
 
     def step_line(self, line: Line, found: re.Match[str]) -> None:
         names = {"tel": "val_loss", "norm": "grad_norm"}

@@ -8,12 +8,12 @@ from stepwatch.importers.lines import Line
 from stepwatch.importers.log import Log, Values
 
 _FIELD = re.compile(rf"(?<=\|)([^|:]{{1,80}}):\s*({NUMBER})\s*(?:TFLOPS\s*)?(?=\|)")
-_ARGUMENT = re.compile(rf"(?:^|\s)(seq_length|train_iters) \.{{3,}} ({STEP})\s*$")
+_ARGUMENT = re.compile(rf"(?:^|\s)seq_length \.{{3,}} ({STEP})\s*$")
 _VALIDATION = re.compile(rf"validation (?:loss|results) at (?:iteration ({STEP})|the end of training)([^|]*)")
 _LAUNCH = re.compile(r"using world size: \d|-{5} arguments -{5}")
 _PREFIX = re.compile(r"\s*(?:\d+: )?(?:[\w.-]+: )?(?:\[\w+\d\]:)?")
 _STEP_TIMES = {"elapsed time per iteration (ms)": 1000, "elapsed time per iteration (s)": 1}
-_LAST_FIELD = "number of nan iterations"
+_LAST_FIELD = re.compile(r"number of nan iterations: +\d+ \|(?:.*\|)? *(?:\[\w+\]:)?$")
 
 
 class Megatron(Dialect):
@@ -28,7 +28,7 @@ class Megatron(Dialect):
 
     def step_line(self, line: Line, found: re.Match[str]) -> None:
         self.pause()
-        if line.text.rstrip().endswith("|") and _LAST_FIELD in line.text:
+        if _LAST_FIELD.search(line.text):
             self._add(line)
         else:
             self._split = line
@@ -36,15 +36,14 @@ class Megatron(Dialect):
     def other_line(self, line: Line) -> None:
         if (start := self._split) is not None:
             prefix = _PREFIX.match(start.text)[0]  # type: ignore[index]
-            if prefix.strip() and line.text.startswith(prefix) and line.text.rstrip().endswith("|"):
-                if not _VALIDATION.search(line.text):
-                    self._split = None
-                    return self._add(start._replace(text=start.text + line.text[len(prefix) :]))
+            goes_on = line.text.rstrip().endswith("|") and not _VALIDATION.search(line.text)
+            if prefix.strip() and line.text.startswith(prefix) and goes_on:
+                self._split = None
+                return self._add(start._replace(text=start.text + line.text[len(prefix) :]))
             if line.text.startswith(prefix):
                 self.pause()
         if found := _ARGUMENT.search(line.text):
-            if found[1] == "seq_length":
-                self._sequence = int(found[2])
+            self._sequence = int(found[1])
         elif found := _VALIDATION.search(line.text):
             self._validation(line, found)
         elif _LAUNCH.search(line.text):
@@ -60,8 +59,8 @@ class Megatron(Dialect):
             self._add(line)
 
     def _add(self, line: Line) -> None:
-        found = self.STEP_LINE.search(line.text)
-        assert found
+        if not (found := self.STEP_LINE.search(line.text)):
+            return
         values = pairs(_FIELD, line.text[found.end() :])
         for name, per_second in _STEP_TIMES.items():
             if name in values:

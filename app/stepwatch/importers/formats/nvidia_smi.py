@@ -84,7 +84,8 @@ class NvidiaSmi(Reader):
         gaps = [b - a for a, b in itertools.pairwise(filter(None, times))]
         for count in range(2, min(len(gaps), 64) + 1):
             within = [gap for place, gap in enumerate(gaps, 1) if place % count]
-            if max(within) < 0.3 and min(gaps[count - 1 :: count]) > 3 * max(within):
+            between = min((gap for gap in gaps[count - 1 :: count] if gap >= 0), default=0)
+            if max(within) < 0.3 and between > 3 * max(*within, 0):
                 return count
         return 1
 

@@ -8,6 +8,8 @@ from stepwatch.importers.lines import Line
 from stepwatch.importers.log import Log
 from stepwatch.importers.records import Records
 
+_EXPONENT = re.compile(r"[eE][-+]?\d+")
+
 
 class UserPattern(Dialect):
     NAME = "text, by --pattern"
@@ -15,20 +17,24 @@ class UserPattern(Dialect):
     def __init__(self, log: Log, pattern: re.Pattern[str]) -> None:
         super().__init__(log)
         self.STEP_LINE = pattern
-        self._records = Records(log)
-        self._records.choose_axis([dict.fromkeys(pattern.groupindex, str(each)) for each in (1, 2)])
+        counters = [name for name in pattern.groupindex if name in ("it", "batch", "batch_idx", "update")]
+        self._records = Records(
+            log,
+            [
+                dict.fromkeys([*pattern.groupindex, "timestamp"], "1") | dict.fromkeys(counters, each)
+                for each in "123"
+            ],
+        )
 
     def step_line(self, line: Line, found: re.Match[str]) -> None:
         # Greedy groups such as [\d.]+ or \S+ take the punctuation after a number too.
         fields: dict[str, object] = {
             name: text.strip().rstrip(",;.") for name, text in found.groupdict().items() if text is not None
         }
-        for name in fields:
-            after = line.text[found.end(name) : found.end(name) + 3]
-            if found[name][-1:].isdigit() and re.match(r"[eE][-+]?\d", after):
-                fields[name] = found[name] + re.match(r".[-+]?\d+", line.text[found.end(name) :])[0]  # type: ignore[index]
-        if not fields.keys() & {"time", "timestamp"} and (time := clock_in(line.text[:60])):
-            fields["timestamp"] = time
+        for name in fields:  # A group such as [\d.]+ stops short of an exponent.
+            if found[name][-1:].isdigit() and (exponent := _EXPONENT.match(line.text, found.end(name))):
+                fields[name] = found[name] + exponent[0]
+        fields.setdefault("timestamp", clock_in(line.text[:60]))
         self._records.add(line.number, fields)
 
     def other_line(self, line: Line) -> None:

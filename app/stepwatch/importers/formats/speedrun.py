@@ -15,7 +15,7 @@ _IN_SECONDS = re.compile(r"train_time: ?[\d.]+s")
 class Speedrun(Dialect):
     NAME = "nanoGPT speedrun log"
     STEP_LINE = re.compile(
-        rf"(?<![\w'\"])step: ?({STEP})/({STEP}) (?=(?:train_loss|val_loss|train_time|loss):)"
+        rf"(?<![\w'\"])step: ?({STEP})/({STEP}) (?=(?:train_loss|val_loss):|.{{0,200}}train_time:)"
     )
 
     def __init__(self, log: Log) -> None:

@@ -2,7 +2,6 @@
 
 import re
 from collections import deque
-from collections.abc import Mapping
 from itertools import zip_longest
 
 from stepwatch.importers import cells
@@ -10,7 +9,8 @@ from stepwatch.importers.formats import Reader, tensorboard_export, ultralytics,
 from stepwatch.importers.formats.delimited import Layout, is_number, is_remark, split
 from stepwatch.importers.lines import Line
 from stepwatch.importers.log import Log, Unreadable
-from stepwatch.importers.records import Records, is_header
+from stepwatch.importers.records import Records
+from stepwatch.importers.roles import Record, is_header
 
 _MOST_LINES_IN_A_CELL = 200
 
@@ -18,21 +18,22 @@ _MOST_LINES_IN_A_CELL = 200
 class Table(Reader):
     def __init__(self, log: Log, layout: Layout) -> None:
         log.format = {"\t": "TSV"}.get(layout.delimiter, "CSV")
-        self._log, self._layout, self._records = log, layout, Records(log)
-        self._records.decimal = layout.decimal
-        if layout.decimal is None and layout.delimiter == ";":
-            if any("," in cell and is_number(cell) for row in layout.rows for cell in row):
-                log.notes.add("read commas as decimal marks, as is usual with semicolons")
-                self._records.decimal = ","
+        self._log, self._layout, self._decimal = log, layout, layout.decimal
+        commas = (cell for row in layout.rows for cell in row if "," in cell and is_number(cell))
+        if layout.decimal is None and layout.delimiter == ";" and any(commas):
+            log.notes.add("read commas as decimal marks, as is usual with semicolons")
+            self._decimal = ","
         self._last_cells: deque[str] = deque(maxlen=30)
         self._shortest_row = len(layout.names)
         self._gaps = False  # Whether the last column has had an empty cell.
         self._open: list[Line] = []  # The lines of a row whose quoted cell has not closed.
         self._take_header(layout.names)
-        sample: list[Mapping[str, str]] = [
+        sample: list[Record] = [
             dict(zip_longest(self._names, row[: len(self._names)], fillvalue="")) for row in layout.rows
         ]
-        self._records.choose_axis(wandb.first_records(self._runs, sample) if self._runs else sample)
+        if self._runs:
+            sample = [fields for record in sample for _, fields in wandb.by_run(self._runs, record)] or sample
+        self._records = Records(log, sample, self._decimal)
         if {"step", "value"} <= set(map(cells.words, self._names)):
             self._records.value_name = tensorboard_export.tag(log.path)
         if self._yolo:
@@ -50,7 +51,7 @@ class Table(Reader):
         self._runs = wandb.runs(self._names)
         self._yolo = ultralytics.recognises(self._names)
         if self._runs:
-            self._log.format = "W&B export"
+            self._log.format = wandb.NAME
 
     def feed(self, line: Line) -> None:
         if line.number <= self._layout.header_line:
@@ -121,7 +122,7 @@ class Table(Reader):
             for run, fields in wandb.by_run(self._runs, record):
                 self._records.add(line, fields, run)
         elif self._yolo:
-            self._records.add(line, record | ultralytics.totals(self._log, record, self._records.decimal))
+            self._records.add(line, record | ultralytics.totals(self._log, record, self._decimal))
         else:
             self._records.add(line, record)
 

@@ -15,7 +15,8 @@ _SETTING = re.compile(rf"(global batch size|sequence length|total steps) ({STEP}
 class Torchtitan(Dialect):
     NAME = "torchtitan log"
     STEP_LINE = re.compile(
-        rf"(?:\b([a-z]{{1,20}}) +)?\bstep: +({STEP}) +(?=loss: +\S+ +(?:grad_norm|memory): )"
+        rf"(?:\b(val[a-z]*|eval[a-z]*|test|final) +)?\bstep: +({STEP}) +"
+        r"(?=loss: +\S+ +.{0,200}memory: +[\d.]+GiB)"
     )
 
     def __init__(self, log: Log) -> None:

@@ -20,8 +20,12 @@ _SAMPLE = 100
 _DECODER = json.JSONDecoder()
 
 
+def _is_remark(line: Line) -> bool:
+    return line.text.lstrip().startswith(("//", "#", "```"))
+
+
 def _opening(head: list[Line]) -> str:
-    return "\n".join(line.text for line in head)
+    return "\n".join(line.text for line in head if not _is_remark(line))
 
 
 def recognises(head: list[Line]) -> bool:
@@ -33,7 +37,9 @@ class TrainerState(Reader):
     """Decodes the list an entry at a time, since the whole of a long run's would not fit in memory."""
 
     def __init__(self, log: Log, head: list[Line]) -> None:
-        self._log, self._records = log, Records(log)
+        self._log = log
+        self._records: Records | None = None
+        self._value_name: str | None = None
         self._is_state = not _LIST.match(_opening(head))
         log.format = "trainer_state.json" if self._is_state else "JSON"
         self._text = self._outside = ""
@@ -42,6 +48,7 @@ class TrainerState(Reader):
         self._waiting: list[tuple[int, dict[str, Any]]] = []
 
     def feed(self, line: Line) -> None:
+        line = line._replace(text="") if _is_remark(line) else line
         if self._closed:
             self._outside = (self._outside + line.text + "\n")[:_LONGEST_ENTRY]
             return
@@ -80,19 +87,22 @@ class TrainerState(Reader):
     def _add(self, line: int, entry: Any) -> None:
         if isinstance(entry, list) and len(entry) == 3 and cells.unix_time(cells.number(str(entry[0])) or 0):
             entry = dict(zip(("wall_time", "step", "value"), entry, strict=True))
-            self._records.value_name = tensorboard_export.tag(self._log.path)
+            self._value_name = tensorboard_export.tag(self._log.path)
         if not isinstance(entry, dict):
             raise NotALog("Its list holds something other than objects.", line)
         fields = flattened(entry)
         if "train_loss" in fields and "train_runtime" in fields and "loss" not in fields:
-            self._log.loss = "loss"  # This closing `train_loss` is the whole run's mean.
+            self._log.losses = ("loss",)  # This closing `train_loss` is the whole run's mean.
         self._waiting.append((line, fields))
-        if self._log.axis or len(self._waiting) >= _SAMPLE:
+        if self._records or len(self._waiting) >= _SAMPLE:
             self._release()
 
     def _release(self) -> None:
-        if self._waiting and not self._log.axis:
-            self._records.choose_axis([fields for _, fields in self._waiting])
+        if not self._waiting:
+            return
+        if self._records is None:
+            self._records = Records(self._log, [fields for _, fields in self._waiting])
+            self._records.value_name = self._value_name
         for line, fields in self._waiting:
             self._records.add(line, fields)
         self._waiting = []
@@ -106,4 +116,5 @@ class TrainerState(Reader):
     def finish(self) -> None:
         if not self._closed:
             self._log.notes.add("the file is cut short: read it up to its last whole entry", self._line)
-        self._records.finish()
+        if self._records:
+            self._records.finish()

@@ -6,6 +6,7 @@ from stepwatch.importers.cells import words
 
 Columns = dict[str, dict[str, str]]  # By run, then column: the metric.
 
+NAME = "W&B export"
 _SHARED = ""
 
 
@@ -28,11 +29,3 @@ def by_run(columns: Columns, record: Mapping[str, str]) -> Iterator[tuple[str, d
         own = {metric: record.get(column, "") for column, metric in metrics.items()}
         if run != _SHARED and any(cell for metric, cell in own.items() if words(metric) != "step"):
             yield run, own | shared
-
-
-def first_records(columns: Columns, records: list[Mapping[str, str]]) -> list[Mapping[str, str]]:
-    """For choosing the step: the x column if it is one, else the runs' own `_step`."""
-    if any("step" in words(name) or "epoch" in words(name) for name in columns[_SHARED]):
-        return records
-    own: list[Mapping[str, str]] = [fields for record in records for _, fields in by_run(columns, record)]
-    return own or records
