@@ -47,7 +47,11 @@ def _verdict(view: RunView, findings: list[Finding]) -> str:
     if view.newest_step is None:
         return "Waiting for the first step."
     direction, left = learning.loss_direction(view), progress.eta(view).seconds
-    notes = [f"the loss is {direction}" if direction else f"{view.steps_done:,} steps done"]
+    notes = [
+        f"the loss is {direction}"
+        if direction
+        else f"{view.steps_done:,} step{'s' * (view.steps_done != 1)} done"
+    ]
     if left and view.status != "imported":
         notes.append(f"about {duration(left)} to go")
     if history:

@@ -131,8 +131,9 @@ def fitting_level(steps: Ints, most: int, lowest: int = 0) -> int:
         return lowest
     ordered = steps if (steps[1:] >= steps[:-1]).all() else np.sort(steps)
     # Neighbours part at every level up to the highest bit in which they differ.
-    differences = ordered[1:] ^ ordered[:-1]
-    return max(lowest, int(np.partition(differences, len(differences) - most)[-most]).bit_length())
+    _, bits = np.frexp((ordered[1:] ^ ordered[:-1]).astype(np.float64))
+    filled = len(steps) - np.cumsum(np.bincount(bits))
+    return max(lowest, int(np.argmax(filled <= most)))
 
 
 Statistics = dict[str, Any]  # The columns from `count` to `max`.
