@@ -4,6 +4,7 @@ import argparse
 import itertools
 import time
 
+import numpy as np
 import psutil
 
 from benchmarks import harness
@@ -28,19 +29,22 @@ def ingest(server: Server, run: RunHandle, bodies: list[bytes]) -> float:
 
 
 def long_runs(engine: str) -> list[list[object]]:
-    """Each size is a run of its own, with the same curve. Reads of the two alternate, to share any noise."""
+    """Each size is a run of its own. Writes and reads of the two alternate, to share any noise."""
     with harness.new_server(engine) as server:
-        runs, rates = {}, {}
-        for size in (MILLION, 10 * MILLION):
-            run, bodies = server.run(plan={"total_steps": 2 * size}), list(Work(size, 1).bodies(10_000))
-            rates[size] = [
-                ingest(server, run, bodies[start : start + 100]) for start in range(0, len(bodies), 100)
-            ]
-            runs[size] = run, itertools.count(size), run.get()["attempts"][0]["last_time"]
-        first, tenth = rates[10 * MILLION][0], rates[10 * MILLION][-1]
-        rows: list[list[object]] = [
-            ["Values/s, first and tenth million", f"{first:,.0f}", f"{tenth:,.0f}", f"{tenth / first:.2f}"]
-        ]
+        short, long = (list(Work(size, 1).bodies(10_000)) for size in (MILLION, 10 * MILLION))
+        long_run, rates = server.run(plan={"total_steps": 20 * MILLION}), []
+        ingest(server, long_run, long[:700])
+        for start in (700, 800, 900):
+            short_run = server.run(plan={"total_steps": 2 * MILLION})
+            rates.append(
+                [ingest(server, short_run, short), ingest(server, long_run, long[start : start + 100])]
+            )
+        first, last = np.median(rates, axis=0)
+        rows: list[list[object]] = [["Values/s", f"{first:,.0f}", f"{last:,.0f}", f"{last / first:.2f}"]]
+        runs = {
+            size: (run, itertools.count(size), run.get()["attempts"][0]["last_time"])
+            for size, run in ((MILLION, short_run), (10 * MILLION, long_run))
+        }
         for label, route in READS.items():
             timings: dict[int, list[float]] = {size: [] for size in runs}
             for _, (size, (run, steps, end)) in itertools.product(range(15), runs.items()):

@@ -13,11 +13,11 @@ from stepwatch.contract.limits import check_run_id
 from stepwatch.data.writes import Write
 from stepwatch.store import runs, schema, space
 from stepwatch.store.assessments import Assessments
+from stepwatch.store.cache import Cache
 from stepwatch.store.catalog import Catalog
 from stepwatch.store.compactor import FLUSH_BYTES, Compactor
 from stepwatch.store.database import CannotOpen, Database, Job
 from stepwatch.store.documents import Documents
-from stepwatch.store.inbox import FrameCache
 from stepwatch.store.migrate import upgrade
 from stepwatch.store.view import RunView
 from stepwatch.store.writer import Writer
@@ -42,7 +42,7 @@ class Store:
         self.launches = self.documents("launch", LAUNCH_LIFETIME_SECONDS)
         self.upkeep_wanted = threading.Event()
         self._compactor = Compactor(self.database)
-        self._frames = FrameCache()
+        self._cache = Cache()
         self._changed_at: float | None = time.monotonic()
         self._shrinking = False
         self._writer = Writer(self.database, self._committed)
@@ -73,7 +73,7 @@ class Store:
         """A snapshot of the run, valid inside the block. Do not write from inside it."""
         check_run_id(run_id)
         with self.database.reading() as connection:
-            yield RunView(connection, run_id, time.time(), self._frames)
+            yield RunView(connection, run_id, time.time(), self._cache)
 
     def documents(self, kind: str, lifetime: float | None = None) -> Documents:
         return Documents(self.database, kind, lifetime)

@@ -11,9 +11,8 @@ from stepwatch.contract.limits import MAX_STEP
 from stepwatch.data.buckets import TOP_LEVEL, Buckets, RankBuckets, fitting_level
 from stepwatch.data.points import Points
 from stepwatch.data.table import group_starts, sort_order
-from stepwatch.store.blobs import Damaged
 from stepwatch.store.tile_source import Tile, TileSource
-from stepwatch.store.tiles import decode_overview, join_overviews
+from stepwatch.store.tiles import join_overviews
 
 Summary = TypeVar("Summary", Buckets, RankBuckets)
 
@@ -103,12 +102,9 @@ class StoredColumns:
         exact, matrices = by_overview.pop(None, []), []
         for column, alone in by_overview.items():
             assert column is not None
-            blobs = self._source.overviews(column, [stretch.tiles[0] for stretch in alone])
-            for stretch in alone:
-                try:
-                    matrices.append(decode_overview(kind, blobs[stretch.tiles[0].id]))
-                except Damaged:
-                    exact.append(stretch)
+            found = self._source.overviews(kind, column, [stretch.tiles[0] for stretch in alone])
+            matrices += [matrix for matrix in found if matrix is not None]
+            exact += [stretch for stretch, matrix in zip(alone, found, strict=True) if matrix is None]
         parts = [kind.of(self._points(stretch, rank), level) for stretch in exact]
         parts.insert(0, join_overviews(kind, matrices))
         rows = kind.concat(parts)

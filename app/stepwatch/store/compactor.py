@@ -20,6 +20,7 @@ from stepwatch.data.points import Points
 from stepwatch.data.writes import GPU_ATTEMPT, Frame
 from stepwatch.store import inbox, schema, tiles
 from stepwatch.store.blobs import Damaged
+from stepwatch.store.cache import Cache
 from stepwatch.store.database import Database, Job, in_chunks, insert_for
 from stepwatch.store.schema import runs
 from stepwatch.store.tile_source import TILE_ROWS, Tile, TileSource, fetch_blobs
@@ -131,7 +132,7 @@ def _prepare(connection: sa.Connection, run: sa.Row[Any], flush: bool) -> _Swap 
 
 
 def _make_tiles(connection: sa.Connection, run: sa.Row[Any], pending: inbox.Pending, swap: _Swap) -> None:
-    source = TileSource(connection, run, inbox.FrameCache(0))
+    source = TileSource(connection, run, Cache(0))
     series = schema.series.c
     of_run = sa.select(series.name, series.attempt, series.id).where(series.run_key == run.key)
     series_ids = {(name, attempt): series_id for name, attempt, series_id in connection.execute(of_run)}

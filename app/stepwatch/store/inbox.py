@@ -5,9 +5,8 @@ its steps (int64), times (float64), ranks and order (int32) and values (float64)
 """
 
 import struct
-import threading
-from collections import OrderedDict, defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 import msgspec
@@ -120,28 +119,3 @@ class Pending:
             winners = (rows if by_arrival is None else rows[by_arrival]).last_wins()
             self._resolved[positions] = winners, winners.value.astype(np.int64)
         return self._resolved[positions]
-
-
-class FrameCache:
-    """Recently read inbox rows, so that each poll fetches only the new ones."""
-
-    def __init__(self, most_bytes: int = 24 * 2**20) -> None:
-        self._room = most_bytes
-        self._rows: OrderedDict[Hashable, tuple[list[Frame], int]] = OrderedDict()
-        self._lock = threading.Lock()
-
-    def get(self, key: Hashable) -> list[Frame] | None:
-        with self._lock:
-            if key not in self._rows:
-                return None
-            self._rows.move_to_end(key)
-            return self._rows[key][0]
-
-    def put(self, key: Hashable, frames: list[Frame], payload_bytes: int) -> None:
-        size = payload_bytes + 1000 * len(frames)  # The arrays' own overhead.
-        with self._lock:
-            if key not in self._rows:
-                self._rows[key] = frames, size
-                self._room -= size
-            while self._room < 0:
-                self._room += self._rows.popitem(last=False)[1][1]

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -9,10 +10,12 @@ import numpy as np
 import sqlalchemy as sa
 
 from stepwatch.data.points import Points
+from stepwatch.data.table import Ints, Table
 from stepwatch.store import schema, tiles
 from stepwatch.store.blobs import Damaged
+from stepwatch.store.cache import ARRAY_BYTES, Cache
 from stepwatch.store.database import in_chunks
-from stepwatch.store.inbox import FrameCache, Pending, unpack
+from stepwatch.store.inbox import Pending, unpack
 
 _CACHED_INDEXES = 12
 
@@ -73,7 +76,7 @@ def fetch_blobs(
 
 
 class TileSource:
-    def __init__(self, connection: sa.Connection, run: sa.Row[Any], cache: FrameCache) -> None:
+    def __init__(self, connection: sa.Connection, run: sa.Row[Any], cache: Cache) -> None:
         self.damage: set[Damage] = set()
         self._connection = connection
         self._run = run
@@ -91,7 +94,7 @@ class TileSource:
         for row_id, payload in fetch_blobs(self._connection, schema.inbox, "payload", missing).items():
             try:
                 frames[row_id] = unpacked = unpack(payload)
-                self._cache.put(keys[row_id], unpacked, len(payload))
+                self._cache.put(keys[row_id], unpacked, len(payload) + 6 * ARRAY_BYTES * len(unpacked))
             except Damaged:
                 self.damage.add(Damage())
         return Pending([arrival for arrival in frames.values() if arrival])
@@ -102,8 +105,16 @@ class TileSource:
             self._tiles[name] = list(map(Tile._make, rows.all()))
         return self._tiles[name]
 
-    def overviews(self, column: str, wanted: Sequence[Tile]) -> dict[int, Any]:
-        return fetch_blobs(self._connection, schema.tiles, column, [tile.id for tile in wanted])
+    def overviews(self, kind: type[Table], column: str, wanted: Sequence[Tile]) -> list[Ints | None]:
+        """One for each tile, for `join_overviews`, or None where it is damaged."""
+        run = self._run.created_at
+        found = {tile.id: self._cache.get((run, column, tile.id)) for tile in wanted}
+        missing = [tile_id for tile_id, matrix in found.items() if matrix is None]
+        for tile_id, blob in fetch_blobs(self._connection, schema.tiles, column, missing).items():
+            with suppress(Damaged):
+                found[tile_id] = matrix = tiles.decode_overview(kind, blob)
+                self._cache.put((run, column, tile_id), matrix, matrix.nbytes + 3 * ARRAY_BYTES)
+        return list(found.values())
 
     def points(self, tile: Tile) -> Points:
         """The tile's values, or none if it is damaged."""

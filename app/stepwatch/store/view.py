@@ -16,8 +16,8 @@ from stepwatch.contract.metrics import HOST_READINGS
 from stepwatch.data.run import Attempt, Event, Gpu, Rank, RunFacts
 from stepwatch.data.writes import GPU_ATTEMPT
 from stepwatch.store import schema
+from stepwatch.store.cache import Cache
 from stepwatch.store.columns import StoredColumns
-from stepwatch.store.inbox import FrameCache
 from stepwatch.store.status import STATUS
 from stepwatch.store.tile_source import Damage, TileSource
 
@@ -47,7 +47,7 @@ _EVENTS = _of_run(schema.events, *_field_names(Event)).order_by(schema.events.c.
 class RunView:
     """Implements `stepwatch.data.run.RunReader`. Each part is read when it is first asked for."""
 
-    def __init__(self, connection: sa.Connection, run_id: str, now: float, cache: FrameCache) -> None:
+    def __init__(self, connection: sa.Connection, run_id: str, now: float, cache: Cache) -> None:
         run = connection.execute(_RUN, {"id": run_id, "now": now}).first()
         if run is None:
             raise NoSuchRun(run_id)
