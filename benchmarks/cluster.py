@@ -23,13 +23,16 @@ from tests.support.server import Server
 
 RUN = "/api/v1/runs/cluster"
 DASHBOARDS = 5
-DASHBOARD_SECONDS = 1
-# What the run page asks for at each poll, with its first charts and the heat map in view.
+# What the run page asks for, with everything from its heading to the table of ranks in view, and how often.
 DASHBOARD_ROUTES = {
-    "analytics": f"{RUN}/analytics?fresh=false",
-    "findings": f"{RUN}/findings?fresh=false",
-    "series": f"{RUN}/series?metric=loss",
+    piece: f"/ui/runs/cluster/{piece}"
+    for piece in (
+        *("pulse", "charts/loss", "charts/throughput", "charts/phases", "charts/heat", "panels/heading"),
+        *("panels/sections", "panels/verdict", "panels/progress", "panels/figures", "panels/goodput"),
+        "panels/ranks",
+    )
 }
+DASHBOARD_SECONDS = dict.fromkeys(DASHBOARD_ROUTES, 5.0) | {"pulse": 0.6, "charts/loss": 1.0}
 SLOW_RANK = 517
 METRICS = (
     *("loss", "grad_norm", "lr", "samples", "step_time"),
@@ -135,12 +138,17 @@ class Cluster:
             await link.call(f"{RUN}/gpu", {"node": f"node-{node:03}", "readings": readings})
 
     async def dashboard(self) -> None:
-        link = Link(self.server.port, self.statuses)
-        await asyncio.sleep(8 + random.random())
-        while time.time() < self.start + self.seconds:
-            for name, route in DASHBOARD_ROUTES.items():
-                await self.timed(name, link, route)
-            await asyncio.sleep(DASHBOARD_SECONDS)
+        connections = asyncio.Semaphore(6)
+
+        async def poll(name: str) -> None:
+            link = Link(self.server.port, self.statuses)
+            while (started := time.time()) < self.start + self.seconds:
+                async with connections:
+                    await self.timed(name, link, DASHBOARD_ROUTES[name])
+                await asyncio.sleep(started + DASHBOARD_SECONDS[name] - time.time())
+
+        await asyncio.sleep(8 + 5 * random.random())
+        await asyncio.gather(*map(poll, DASHBOARD_ROUTES))
 
     async def observer(self) -> None:
         """Asks for unshared analytics, and notes how old the newest step on the chart is."""

@@ -5,7 +5,8 @@ import { draw, erase, shownRange } from "./plot.js";
 import { change, chartView, root } from "./view.js";
 
 const PACE_MS = 550;
-const CURVE_PATIENCE_MS = 1100; // With the pulse, new values show within two seconds.
+const CURVE_PATIENCE_MS = 1000; // With the pulse, new values show within two seconds.
+const MOST_KEPT = 40; // Scrolling through thousands of metrics must not fill the memory.
 const KEYS = { "+": [0.25, -0.25], "=": [0.25, -0.25], "-": [-0.5, 0.5], ArrowLeft: [-0.25, -0.25], ArrowRight: [0.25, 0.25] };
 
 const plotlyLoaded = new Promise((resolve) => (window.Plotly ? resolve() : addEventListener("DOMContentLoaded", resolve)));
@@ -50,17 +51,21 @@ register({
   request: (canvas) => [`charts/${canvas.dataset.chart}`, canvas.dataset.args, chartView(), canvas.closest(".small") && "points=300"],
   pace: () => PACE_MS,
   patience: ({ dataset }) => (["loss", "metric"].includes(dataset.chart) ? CURVE_PATIENCE_MS : undefined),
+  ready: () => plotlyLoaded.then(() => dragEnded),
   async show(canvas, text) {
-    const [chart, view] = [JSON.parse(text), String(chartView())];
-    await plotlyLoaded;
-    await dragEnded;
+    const chart = JSON.parse(text);
     reportDamage(chart.damaged);
-    if (view !== String(chartView())) throw new DOMException("The view has moved on.", "AbortError");
     const plot = await draw(canvas, chart);
     if (plot && !wired.has(plot)) wire(plot);
   },
   fail: (canvas, note) => draw(canvas, { data: [], note }),
   release: erase,
+  shed(canvas) {
+    if (!canvas.firstElementChild || document.getElementsByClassName("plot").length <= MOST_KEPT) return false;
+    erase(canvas);
+    canvas.replaceChildren();
+    return true;
+  },
 });
 
 addEventListener("keydown", (event) => {

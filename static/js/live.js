@@ -4,10 +4,12 @@ import { age, showTimes } from "./times.js";
 import { root } from "./view.js";
 
 const PULSE_MS = 600;
+const HEAD_START_MS = 500;
 const RETRY_MS = 2000;
 const TIMEOUT_MS = 30000;
 const PULSE_TIMEOUT_MS = 8000;
 const MOST_AT_ONCE = 4; // A browser allows six connections, and the pulse needs one.
+const COST_FACTOR = 10;
 const SLOWEST_PACE_MS = 5000;
 
 const main = document.querySelector("main");
@@ -20,6 +22,7 @@ let inFlight = 0;
 let trouble = null;
 let pulseTimer = null;
 let pulsing = false;
+let headStartUntil = 0;
 
 class Refused extends Error {
   constructor(status, detail) {
@@ -44,7 +47,9 @@ const inView = new IntersectionObserver(
   (entries) => {
     for (const { target, isIntersecting } of entries) {
       const widget = widgets.get(target);
-      if (widget) widget.visible = isIntersecting;
+      if (!widget) continue;
+      widget.visible = isIntersecting;
+      if (!isIntersecting && !widget.busy && widget.kind.shed?.(target)) Object.assign(widget, { url: null, text: null });
     }
     refresh();
   },
@@ -54,6 +59,8 @@ const inView = new IntersectionObserver(
 /**
  * A kind of widget: `selector` finds its elements, `request(element)` gives a path and queries,
  * `show(element, text)` and `fail(element, message)` fill one, and `pace(element)` is the least wait in ms.
+ * Optional: `ready()` delays showing, `patience(element)` caps the wait, `release(element)` follows removal,
+ * and `shed(element)` may empty one that has left the screen.
  */
 export function register(kind) {
   kinds.push(kind);
@@ -80,7 +87,10 @@ function refresh() {
   if (document.hidden || trouble || stamp === null) return;
   const visible = [...widgets.values()].filter((widget) => widget.visible && !widget.busy);
   for (const widget of visible.sort((a, b) => a.notBefore - b.notBefore || kinds.indexOf(a.kind) - kinds.indexOf(b.kind))) {
-    if (inFlight >= MOST_AT_ONCE) return;
+    // What must be prompt has a connection kept for it.
+    if (inFlight >= MOST_AT_ONCE + (widget.kind.patience?.(widget.element) ? 1 : 0)) continue;
+    // Panels can be costly, and would hold up the first charts.
+    if (widget.kind !== kinds[0] && performance.now() < headStartUntil && inFlight > 0) continue;
     const url = address(...widget.kind.request(widget.element));
     const pace = widget.kind.pace(widget.element);
     const due = performance.now() >= widget.notBefore && (pace < Infinity || !widget.stamp);
@@ -91,32 +101,34 @@ function refresh() {
 }
 
 async function load(widget, url, pace, exact) {
+  const { kind, element } = widget;
   const [started, asOf] = [performance.now(), stamp];
-  const wanted = () => widget.element.isConnected && url === address(...widget.kind.request(widget.element));
+  const wanted = () => element.isConnected && url === address(...kind.request(element));
   Object.assign(widget, { busy: true, url, stamp: null, notBefore: started + RETRY_MS });
   inFlight++;
+  const answer = await call(exact ? `${url}${url.includes("?") ? "&" : "?"}fresh=true` : url)
+    .then((reply) => reply.text())
+    .catch((error) => error);
+  const cost = performance.now() - started;
+  inFlight--;
+  refresh();
   try {
-    let text;
-    try {
-      text = await (await call(exact ? `${url}${url.includes("?") ? "&" : "?"}fresh=true` : url)).text();
-    } finally {
-      inFlight--;
-    }
-    // What is costly to work out is asked for less often.
-    const cost = performance.now() - started;
-    const wait = pace === Infinity ? 0 : Math.max(pace, Math.min(8 * cost, widget.kind.patience?.(widget.element) ?? SLOWEST_PACE_MS), cost);
-    queueMicrotask(refresh);
-    if (!wanted()) return void (widget.url = null);
-    if (text !== widget.text) await widget.kind.show(widget.element, text);
-    Object.assign(widget, { text, exact, stamp: asOf, notBefore: started + wait });
-  } catch (error) {
-    if (error instanceof Refused && [422, 500].includes(error.status)) {
+    await kind.ready?.();
+    if (!wanted()) widget.url = null;
+    else if (typeof answer === "string") {
+      if (answer !== widget.text) await kind.show(element, answer);
+      // What is costly to work out is asked for less often. On a large run, all is.
+      const earned = document.querySelector("[data-large]") ? Infinity : COST_FACTOR * cost;
+      const wait = Math.max(pace, cost, Math.min(earned, kind.patience?.(element) ?? SLOWEST_PACE_MS));
+      Object.assign(widget, { text: answer, exact, stamp: asOf, notBefore: started + (pace < Infinity ? wait : 0) });
+    } else if ([422, 500].includes(answer.status)) {
+      // Other failures pass, and the pulse reports them.
       Object.assign(widget, { text: null, notBefore: started + SLOWEST_PACE_MS });
-      widget.kind.fail(widget.element, error.message);
-    } else if (!(error instanceof Refused || error instanceof DOMException || error instanceof TypeError)) throw error;
+      kind.fail(element, answer.message);
+    }
   } finally {
     widget.busy = false;
-    queueMicrotask(refresh);
+    refresh();
   }
 }
 
@@ -153,6 +165,7 @@ export function start() {
   addEventListener("viewchange", refresh);
   document.addEventListener("visibilitychange", pulse);
   stamp = "unknown"; // The first charts need not wait for the first pulse.
+  headStartUntil = performance.now() + HEAD_START_MS;
   findWidgets();
   pulse();
 }

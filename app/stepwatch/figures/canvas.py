@@ -113,7 +113,7 @@ def chart(
         "hoverlabel": {"bgcolor": colour("card"), "bordercolor": colour("line"), "namelength": -1}
         | {"font": {"color": colour("text"), "size": 12}},
         "showlegend": legend,
-        "legend": {"orientation": "h", "x": 0, "y": 1.02, "yanchor": "bottom", "traceorder": "normal"},
+        "legend": {"orientation": "h", "x": 0, "y": 1, "yanchor": "bottom", "traceorder": "normal"},
     }
     return Chart(data, common | layout, note, axis.kind, axis.seconds)
 
@@ -136,4 +136,6 @@ def _x_ticks(axis: XAxis, ends: list[float] | None) -> Json:
         ticks |= {"tickformat": ",d", "nticks": 5}
     else:
         ticks |= {"exponentformat": "B", "minexponent": 3}
-    return ticks | ({"dtick": 1, "tick0": 0} if span <= 6 else {})
+    if ends and span <= 6:
+        ticks["tickvals"] = list(range(max(math.ceil(ends[0]), 0), math.floor(ends[1]) + 1))
+    return ticks

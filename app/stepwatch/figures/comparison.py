@@ -64,6 +64,8 @@ def overlay(chart_name: str, parts: Sequence[Curve], viewport: Viewport, axis: X
     with np.errstate(all="ignore"):
         fitted = [own for span in spans if (own := fitted_range(span[0], span[1], log, viewport.outliers))]
         ends = (min(low for low, _ in fitted), max(high for _, high in fitted)) if fitted else None
+        if ends and chart_name == "throughput" and not log:
+            ends = 0, ends[1]
         for part, span in zip(drawn, spans, strict=True):
             weight = viewport.smoothing if len(part.x) > FEW_POINTS else 0
             behind = [] if part.rows is None else curves.band(part.x, part.rows, part.hue, ends)
@@ -86,7 +88,7 @@ def overlay(chart_name: str, parts: Sequence[Curve], viewport: Viewport, axis: X
         curves.fitted_axis(ends, log),
         " · ".join(filter(None, notes)),
         yaxis2=marks.MARK_AXIS,
-        showlegend=True,
+        showlegend=chart_name != "metric",
     )
 
 

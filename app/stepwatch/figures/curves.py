@@ -64,7 +64,7 @@ def curve(
         " · ".join(filter(None, notes)),
         yaxis2=marks.MARK_AXIS,
         shapes=marks.restart_lines(marks.restarts(frame)) + ([level_line(*limit)] if limit else []),
-        showlegend=legend,
+        showlegend=legend and len(data) > 1,
     )
 
 
@@ -82,17 +82,17 @@ def band(x: Floats, rows: Buckets, hue: str, ends: tuple[float, float] | None) -
     """Its edge is a line too, or a spike one bucket wide would be too faint to see."""
     if not (rows.max > rows.min).any():
         return []
-    edge = {"type": "scatter", "mode": "lines", "x": numbers(x), "legendgroup": f"band {hue}"}
-    edge |= {"line": {"color": colour(hue, 25), "width": 0.7}}
+    edge: Json = {"type": "scatter", "mode": "lines", "x": numbers(x), "legendgroup": f"band {hue}"}
+    edge |= {"line": {"color": colour(hue, 35), "width": 0.7}}
     # Plotly would fill across gaps, so each finite part gets an outline of its own.
     if (gaps := np.isnan(rows.min)).any() and ends:
         outline = np.concatenate([_outline(x, rows, part) for part in _finite_parts(gaps)], axis=1)
         fill = edge | {"x": numbers(outline[0]), "y": numbers(outline[1]), "fill": "toself"}
-        return [fill | {"name": "Min to max", "fillcolor": colour(hue, 12), "hoverinfo": "skip"}]
+        return [fill | {"name": "Min to max", "fillcolor": colour(hue, 14), "hoverinfo": "skip"}]
     return [
         edge | {"name": "Max", "y": numbers(rows.max), "showlegend": False},
         edge
-        | {"name": "Min to max", "y": numbers(rows.min), "fill": "tonexty", "fillcolor": colour(hue, 12)}
+        | {"name": "Min to max", "y": numbers(rows.min), "fill": "tonexty", "fillcolor": colour(hue, 14)}
         | {"hovertemplate": "Min : %{y}<extra></extra>"},
     ]
 
@@ -103,8 +103,9 @@ def _finite_parts(gaps: np.ndarray) -> list[slice]:
 
 
 def _outline(x: Floats, rows: Buckets, part: slice) -> Floats:
-    xs, ys = [x[part], x[part][::-1], [np.nan]], [rows.max[part], rows.min[part][::-1], [np.nan]]
-    return np.array([np.concatenate(xs), np.concatenate(ys)])
+    return np.array(
+        [np.r_[x[part], x[part][::-1], np.nan], np.r_[rows.max[part], rows.min[part][::-1], np.nan]]
+    )
 
 
 def off_scale(x: Floats, lows: Floats, highs: Floats, ends: tuple[float, float] | None) -> list[Json]:

@@ -4,12 +4,15 @@ import numpy as np
 
 from stepwatch.analytics import WorkTimeMap, work_time_map
 from stepwatch.data.table import Floats
-from stepwatch.figures.canvas import Chart, chart, colour, line, numbers, seconds_unit, y_axis
+from stepwatch.figures.canvas import Chart, Json, chart, colour, line, numbers, seconds_unit, y_axis
 from stepwatch.figures.viewport import Frame
 
 MOST_ROWS = 48  # Each stays several pixels high.
 COLUMNS = 64  # The store keeps each rank's figures at this grain.
 LEAST_TOP_PERCENT = 25  # Ordinary jitter stays pale.
+NAMED_FROM_PERCENT = 10
+MOST_NAMED = 3
+_NOTHING = {"type": "scatter", "x": [], "y": []}
 NO_WORK = "Log step_time and gradient_sync_time on every rank, or call stepwatch.watch(model, optimizer)."
 
 
@@ -44,7 +47,8 @@ def heat_map(frame: Frame) -> Chart:
     z, slowest = grouped.max(axis=1), ranks[firsts[:, None] + grouped.argmax(axis=1)]
     lasts = ranks[np.minimum(firsts + per_row, len(ranks)) - 1]
     labels = [f"{a}" if a == b else f"{a}–{b}" for a, b in zip(ranks[firsts], lasts, strict=True)]
-    lasting = np.sort(z.clip(0), axis=1)[:, -1 - z.shape[1] // 10].max()  # A blip does not set the scale.
+    lasting = np.sort(z.clip(0), axis=1)[:, -1 - z.shape[1] // 10]  # A blip does not set the scale.
+    named = np.flatnonzero(lasting > max(NAMED_FROM_PERCENT, 2 * np.median(lasting)))
     ticks = list(range(0, len(labels), max(1, len(labels) // 8)))
     trace = {
         "type": "heatmap",
@@ -53,7 +57,7 @@ def heat_map(frame: Frame) -> Chart:
         "z": numbers(np.round(z, 1)),
         "customdata": slowest.tolist(),
         "zmin": 0,
-        "zmax": float(np.clip(lasting, LEAST_TOP_PERCENT, 100)),
+        "zmax": float(np.clip(lasting.max(), LEAST_TOP_PERCENT, 100)),
         "colorscale": [[at, colour(f"heat{n}")] for n, at in enumerate((0, 0.2, 0.6, 1))],
         "ygap": 1,
         "hoverongaps": False,
@@ -69,10 +73,17 @@ def heat_map(frame: Frame) -> Chart:
         | {"showgrid": False, "ticks": "", "title": {"text": "Rank", "font": {"size": 11}}},
         f"Each row shows the slowest of {per_row} ranks" if per_row > 1 else "",
         hovermode="closest",
+        annotations=[
+            _name_tag(int(row), int(np.bincount(slowest[row, z[row] >= lasting[row]]).argmax()))
+            for row in named
+            if len(named) <= MOST_NAMED and per_row > 1
+        ],
     )
 
 
-_NOTHING = {"type": "scatter", "x": [], "y": []}
+def _name_tag(row: int, rank: int) -> Json:
+    place = {"xref": "paper", "x": 0.005, "xanchor": "left", "y": row, "showarrow": False}
+    return place | {"text": f"Rank {rank}", "bgcolor": colour("card", 90), "font": {"color": colour("text")}}
 
 
 def _edges(frame: Frame, starts: Floats) -> Floats:

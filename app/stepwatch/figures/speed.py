@@ -4,7 +4,6 @@ import numpy as np
 
 from stepwatch.analytics import TrainingPerformanceAnalytics, throughput_curve
 from stepwatch.analytics.timeline import values_at
-from stepwatch.contract.metrics import PHASE_METRICS
 from stepwatch.figures import marks
 from stepwatch.figures.canvas import Chart, chart, colour, line, seconds_unit, y_axis
 from stepwatch.figures.curves import coverage, off_scale
@@ -21,7 +20,7 @@ PHASES = {
 }
 MAXIMA = {"declared": "Declared peak", "flops": "Hardware peak", "best_observed": "Best sustained"}
 NO_THROUGHPUT = "Log samples or tokens with each step, or set plan.batch_size. It takes two steps."
-NO_PHASES = f"Call stepwatch.watch(model, optimizer), or log step_time, {', '.join(PHASE_METRICS)}."
+NO_PHASES = "Call stepwatch.watch(model, optimizer), or log step_time and its parts, such as forward_time."
 _MOST_POINTS = 300
 
 
@@ -29,12 +28,12 @@ def throughput(frame: Frame, performance: TrainingPerformanceAnalytics) -> Chart
     rates = throughput_curve(frame.reader, min(frame.viewport.points, _MOST_POINTS), *frame.steps)
     tokens, samples = (np.array(rate, float) for rate in (rates.tokens_per_second, rates.samples_per_second))
     by_tokens = bool(np.isfinite(tokens).any())
-    y, unit = (tokens, "Tokens/s") if by_tokens else (samples, "Samples/s")
+    y, unit = (tokens, "Tokens") if by_tokens else (samples, "Samples")
     if not np.isfinite(y).any() and frame.zoom is None:
         return Chart(note=NO_THROUGHPUT)
     x = frame.at(rates.step, np.array(rates.time, float))
     weight = frame.viewport.smoothing
-    data = [line(x, y, unit, colour("green", 35 if weight else None), 1 if weight else 1.6)]
+    data = [line(x, y, f"{unit}/s", colour("green", 45 if weight else None), 1 if weight else 1.6)]
     if weight:
         data.append(line(x, smoothed(y, weight), "Smoothed", colour("green")))
     ends = fitted_range(y, y, False, frame.viewport.outliers) or (0, 1)
@@ -49,7 +48,7 @@ def throughput(frame: Frame, performance: TrainingPerformanceAnalytics) -> Chart
         frame.range,
         data + off_scale(x, y, y, (0, top)),
         y_axis(top) | {"range": [0, top]},
-        "Scaled up from the ranks that report" if performance.throughput_extrapolated else "",
+        f"{unit} a second" + ", scaled up from some ranks" * performance.throughput_extrapolated,
         yaxis2=marks.MARK_AXIS,
         shapes=marks.restart_lines(marks.restarts(frame)),
         showlegend=True,

@@ -16,6 +16,7 @@ from stepwatch.data.table import Floats
 Axis = Literal["step", "time", "elapsed"]
 
 _CLOCK_BUCKETS = 256
+_MARGIN = 0.008  # So that the first and the newest point are drawn whole.
 
 
 @dataclass(frozen=True)
@@ -98,7 +99,8 @@ class Frame:
             resumed = [each for each in logged if each.resume_step is not None][-1:] or logged[:1]
             low = min((each.first_step or 0 for each in logged), default=0)
             high = max((a.last_step or 0 for a in logged if a.attempt >= resumed[0].attempt), default=0)
-        return [float(low), float(high)] if low < high else None
+        margin = 0 if self.zoom else (high - low) * _MARGIN
+        return [float(low - margin), float(high + margin)] if low < high else None
 
     def read(self, metric: str, most: int | None = None, rank: int | None = None) -> Buckets:
         rows = self.reader.kept.buckets(metric, most or self.viewport.points, *self.steps, rank)[0]

@@ -14,6 +14,7 @@ from stepwatch.figures.viewport import Frame
 from stepwatch.server import parameters as p
 from stepwatch.server.pages import panels, settings
 from stepwatch.server.pages.assets import PLOTLY_PATH
+from stepwatch.server.pages.headline import money
 from stepwatch.server.pages.panels import RunPanels
 from stepwatch.server.pages.query import Viewed
 from stepwatch.server.rendering import compressed, page
@@ -34,6 +35,10 @@ async def _each(
     return [await shared.read(each, lambda view: work(RunPanels(view, shared.memo, fresh))) for each in ids]
 
 
+def _label(run: RunPanels, ids: list[str]) -> dict[str, Any]:
+    return {"id": run.id, "name": run.name, "status": run.status, "hue": SERIES[ids.index(run.id)]}
+
+
 @router.get("/compare")
 async def compare_page(request: Request) -> Response:
     ids = list(dict.fromkeys(request.query_params.getlist("run")))
@@ -41,10 +46,10 @@ async def compare_page(request: Request) -> Response:
         what = f"Tick 2 to {comparison.MOST_RUNS} runs in the list, then choose Compare."
         return page(request, "missing.html", 422 if ids else 200, title="Choose runs to compare", what=what)
     try:
-        await _each(request, ids, lambda run: None)
+        runs = await _each(request, ids, lambda run: _label(run, ids))
     except (NoSuchRun, Invalid) as refusal:
         return page(request, "missing.html", 404, what=str(refusal))
-    return page(request, "compare.html", ids=ids, plotly=PLOTLY_PATH)
+    return page(request, "compare.html", ids=ids, runs=runs, plotly=PLOTLY_PATH)
 
 
 @router.get("/ui/compare/pulse")
@@ -90,7 +95,7 @@ async def panel(
     q: p.Label = "",
 ) -> Response:
     def column(run: RunPanels) -> dict[str, Any]:
-        own = {"id": run.id, "name": run.name, "status": run.status, "hue": SERIES[ids.index(run.id)]}
+        own = _label(run, ids)
         if name == "figures":
             return own | {"figures": run.headline, "analytics": run.analytics}
         if name == "reach":
@@ -105,7 +110,7 @@ async def panel(
     def render() -> Response:
         context: dict[str, Any] = {}
         if name == "reach":
-            context["target"] = _target(target, [run["descent"].best for run in runs])
+            context = {"target": _target(target, [run["descent"].best for run in runs]), "money": money}
         elif name == "config":
             fields = sorted({field for run in runs for field in run["settings"]}, key=panels.natural)
             differing = [f for f in fields if len({run["settings"].get(f) for run in runs}) > 1]

@@ -19,6 +19,10 @@ class Figure:
     unit: str = ""
 
 
+def money(amount: float | None) -> str:
+    return f"{amount:.2f}" if amount is not None and 0.01 <= amount < 1000 else number(amount, 2)
+
+
 def _figure(
     analytics: Analytics, field: str, label: str, value: str, detail: str, definition: str, unit: str = ""
 ) -> Figure:
@@ -41,7 +45,7 @@ def headline(analytics: Analytics) -> list[Figure]:
     priced = cost.spent is not None
     left = cost.remaining if priced else cost.remaining_device_hours
     costs = [
-        f"{number(left, 3)} to go" if left else "",
+        f"{money(left) if priced else number(left, 3)} to go" if left else "",
         f"{number(cost.energy_kwh, 3)} kWh" * bool(cost.energy_kwh),
     ]
     rows = [
@@ -70,8 +74,8 @@ def headline(analytics: Analytics) -> list[Figure]:
         (
             *("batch_time_variance", "Rank spread", duration(math.sqrt(now.batch_time_variance or 0) / 1000)),
             f"variance {compact(now.batch_time_variance)} ms²",
-            "Load balance: the standard deviation over ranks of each one's mean work time, which is the step "
-            "less its waits. Smaller is better.",
+            "Load balance: the standard deviation over ranks of each one's mean work time, which is the "
+            "step less its waits. Smaller is better.",
         ),
         (
             *("training_stability", "Stability", f"{now.training_stability or 0:.2f}", "1 is steady"),
@@ -84,7 +88,7 @@ def headline(analytics: Analytics) -> list[Figure]:
         ),
         (
             *("device_hours", "Cost" if priced else "Compute"),
-            number(cost.spent if priced else cost.device_hours, 3),
+            money(cost.spent) if priced else number(cost.device_hours, 3),
             " · ".join(filter(None, costs)),
             "Devices × time within attempts. With plan.cost_per_hour, times that price, in its currency.",
             "" if priced else "device-h",

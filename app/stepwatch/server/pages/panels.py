@@ -25,6 +25,7 @@ from stepwatch.store import RunView
 from stepwatch.store.runs import DEFAULT_PROJECT
 
 RANKS_PER_PAGE = 8
+LARGE_FROM_RANKS = 128  # The page of such a run refreshes all but its curves less often.
 MOST_METRICS = 5000
 MOST_EVENTS = 50
 CLOCK_REFRESH_SECONDS = 15  # A live run's figures also change as time passes.
@@ -120,8 +121,10 @@ class RunPanels:
             charted = {"staleness": True, "grad_norm": clipped, "gradient_bytes_sent": True}
             update_metrics = [name for name, wanted in charted.items() if wanted and name in names]
             compressed = config.distributed is not None and config.distributed.compress_gradients
+            ranks = len({rank.rank for rank in self.view.ranks()})
             return {
-                "ranks": len({rank.rank for rank in self.view.ranks()}),
+                "ranks": ranks,
+                "large": ranks >= LARGE_FROM_RANKS,
                 "updates": bool(update_metrics or clipped or compressed or config.async_sgd),
                 "update_metrics": update_metrics,
             }

@@ -43,7 +43,7 @@ def _moment(seconds: float) -> str:
 
 
 def by_section(settings: Mapping[str, Any]) -> dict[str, list[tuple[str, str, bool]]]:
-    """Each field, its value, and whether that is only a default. A default seed means nothing, so is left out."""
+    """Each field, its value, and whether that is only a default. A default seed is never shown."""
     config, own = RunConfig.parse(settings), declared(settings)
     sections: dict[str, list[tuple[str, str, bool]]] = {}
     for name, text in own.items():
