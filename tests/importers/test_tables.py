@@ -68,6 +68,7 @@ def test_a_file_as_people_save_it_reads_like_the_clean_one(write, way):
         ("step,what,value\n1,loss,0.5\n1,lr,0.1\n", "line 2: It has a column 'value'"),
         ("metric,attempt,rank,step,time,value\nloss,0,0,1,,0.5\n", "stepwatch export --format archive"),
         ('{"metric":"loss","attempt":0,"step":1,"value":0.5}\n', "stepwatch export --format archive"),
+        ("Name,State,epoch,loss\nred-1,finished,3,0.5\nblue-2,failed,9,0.4\n", "sums up another run"),
         ("step,loss\n", "line 1: It has a header, but no rows"),
         ("Dear diary,\nnothing trained today.\n", "line 1: No known format"),
         ("", "It is empty"),
@@ -119,6 +120,12 @@ def test_a_restart_takes_the_rows_before_its_first_loss(write):
     assert (run.attempts(), run.attempts("lr")) == ([0, 0, 0, 1], [0, 0, 0, 1])
 
 
+def test_a_value_logged_twice_keeps_the_last_and_says_so(write):
+    run = read(write("step,loss,acc,top5\n1,9,,\n1,,0.1,\n2,8,,\n2,,0.2,0.5\n2,,0.3,\n"))
+    assert run.values("acc") == [(1, 0.1), (2, 0.3)]
+    assert "steps of acc repeat" in run.said
+
+
 def test_a_step_within_the_epoch_is_counted_on(write):
     rows = [(1, 50, "train"), (1, 100, "train"), (2, 50, "train"), (2, 100, "train"), (2, 7, "val")]
     lines = [json.dumps({"mode": mode, "epoch": e, "iter": i, "loss": 1 / e}) + "\n" for e, i, mode in rows]
@@ -155,7 +162,7 @@ def test_options_choose_the_step_and_the_loss(write):
     run = read(path, step="row", loss="g_loss", total_steps=2)
     assert (run.values("loss"), run.status) == ([(1, 7), (2, 6)], "finished")
     assert math.isnan(run.values("loss_")[1][1])
-    assert "choose among d_loss, g_loss with --loss" in read(write("step,d_loss,g_loss\n1,2,3\n")).said
+    assert "--loss can name one (d_loss, g_loss)" in read(write("step,d_loss,g_loss\n1,2,3\n")).said
 
 
 def test_a_wandb_chart_against_time(write):
@@ -170,6 +177,24 @@ def test_tensorboard_charts_of_one_run_come_together(write, tmp_path):
     write("[[1767225601.5, 1, 4]]", "run-validation-tag-epoch_loss.json")
     run = read(tmp_path)
     assert (run.values("loss"), run.values("validation_epoch_loss")) == ([(1, 3)], [(1, 4)])
+
+
+def test_columns_that_only_look_like_another_format(write):
+    run = read(write("step,loss,value,memory.used,note,model\n1,3,7,80,a,\n2,2,8,81,b,ckpt-2\n"))
+    assert {name: len(series) for name, series in run.series.items()} == {
+        "loss": 2,
+        "value": 2,
+        "memory.used": 2,
+    }
+
+
+def test_progress_and_time_as_ms_swift_writes_them(write):
+    rows = [
+        {"loss": 2, "global_step/max_steps": f"{s}/9", "elapsed_time": t}
+        for s, t in [(1, "35s"), (3, "1m 5s")]
+    ]
+    run = read(write("".join(json.dumps(row) + "\n" for row in rows)))
+    assert (run.values("step_time"), run.plan["total_steps"]) == ([(3, 15)], 9)
 
 
 def test_ultralytics_parts_add_up(write):

@@ -1,12 +1,13 @@
 """`stepwatch import`: logs that already exist, into a server or a database."""
 
 import argparse
+import gc
 import re
 import signal
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 from stepwatch.cli import CommandError
@@ -62,6 +63,7 @@ def _count(text: str) -> int:
 
 
 def run(args: argparse.Namespace) -> int:
+    gc.set_threshold(200_000)  # Rows are many, short-lived and hold no cycles.
     try:
         if args.run is not None:
             check_run_id(args.run)
@@ -192,8 +194,7 @@ class _Import:
         jobs: dict[object, Job] = {}
         failed: set[Job] = set()
         announced: set[str] = set()
-        with _interruption() as stop, ExitStack() as stack:
-            stack.callback(lambda: [job.close() for job in jobs.values()])
+        with _interruption() as stop:
             for turn in range(sys.maxsize):
                 last = stop.is_set()
                 if last or turn % _POLLS_BETWEEN_WALKS == 0:
@@ -218,6 +219,7 @@ class _Import:
                 if job not in failed:
                     self._poll(job, job.drain)
                 self._conclude(job)
+                job.close()
 
 
 @contextmanager

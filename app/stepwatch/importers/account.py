@@ -27,7 +27,7 @@ def account(upload: Upload) -> Iterator[str]:
         if attempts > _MANY_ATTEMPTS:
             yield "  Note: if the step counts within each epoch, and these are no restarts, use --step row"
     if overwritten := sorted(upload.attempts.overwritten):
-        yield f"  Note: the steps of {listed(overwritten)} go back with no restart: kept the last values"
+        yield f"  Note: steps of {listed(overwritten)} repeat or go back with no restart: kept the last values"
 
 
 def _source(source: Source) -> Iterator[str]:
@@ -42,10 +42,10 @@ def _source(source: Source) -> Iterator[str]:
     if mapped:
         yield f"  {'; '.join(mapped)}"
     if source.loss is None:
-        possible = [] if logs[0].losses else names.loss_candidates(counts)
-        yield "  Note: no training loss" + (
-            f": choose among {listed(possible)} with --loss" if possible else ""
+        possible = (
+            [] if logs[0].losses else names.loss_candidates(counts) or list(counts) * (len(counts) == 1)
         )
+        yield "  Note: no training loss" + (f": --loss can name one ({listed(possible)})" if possible else "")
     notes = [note for log in logs for note in (*log.notes, *_not_numbers(log))]
     yield from (f"  Note: {note}" for note in dict.fromkeys([*notes, *source.notes]))
 

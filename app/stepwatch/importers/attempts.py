@@ -21,7 +21,7 @@ class _Rank:
     # Rows since the leading metric's last. They may be the first of an attempt that has not shown yet.
     held: list[Row] = field(default_factory=list)
     held_before_launch: int | None = None
-    last_steps: dict[str, int] = field(default_factory=dict)
+    last_rows: dict[str, Row] = field(default_factory=dict)  # By metric, among those that were held.
 
 
 class Attempts:
@@ -54,7 +54,7 @@ class Attempts:
             attempt += step < rank.step or (self.repeats_restart and differ(value, rank.value))
         if attempt != rank.attempt:
             self._release(rank, self._held_from_before(rank, step))
-            rank.attempt, rank.last_steps = attempt, {}
+            rank.attempt, rank.last_rows = attempt, {}
         if rank.held:
             self._release(rank, len(rank.held))
         rank.step, rank.value, rank.launched, rank.held_before_launch = step, value, False, None
@@ -69,7 +69,7 @@ class Attempts:
         """How many of the held rows the old attempt wrote: those before any metric went back."""
         if rank.held_before_launch is not None:
             return rank.held_before_launch
-        last_steps = dict(rank.last_steps)
+        last_steps = {name: row[0] for name, row in rank.last_rows.items()}
         for place, (step, _, _, values) in enumerate(rank.held):
             if step <= resumed_at and any(step <= last_steps.get(name, -1) for name in values):
                 return place
@@ -77,12 +77,13 @@ class Attempts:
         return len(rank.held)
 
     def _release(self, rank: _Rank, count: int) -> None:
-        last_steps = rank.last_steps
+        last_rows = rank.last_rows
         for row in rank.held[:count]:
             for name in row[3]:
-                if row[0] < last_steps.get(name, 0):
+                last = last_rows.get(name, row)
+                if row[0] <= last[0] and differ(row[3][name], last[3][name]):
                     self.overwritten.add(name)
-                last_steps[name] = row[0]
+                last_rows[name] = row
             self._emit(rank.attempt, row)
         del rank.held[:count]
         if rank.held_before_launch is not None:

@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 from stepwatch.contract.limits import MAX_METRIC_NAME_LENGTH, MAX_STEP
 from stepwatch.contract.scalars import LATEST_TIME
 
-NUMBER = r"[-+]?(?:(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?|(?i:nan|inf(?:inity)?))"
+NUMBER = r"[-+]?(?:(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?|(?i:nan|inf(?:inity)?))"
 MISSING = frozenset({"", "-", "--", "–", "—", "?", "na", "n/a", "#n/a", "<na>", "null", "none", "nil", "\\n"})
 EARLIEST_CLOCK = 5e8  # 1985. A smaller number is a duration.
 
@@ -21,7 +21,7 @@ _WRAPPED = re.compile(
 )
 _SPACED = re.compile(r"[-+]?\d{1,3}(?:[ '’]\d{3})+(?:[.,]\d+)?")
 _GROUPED = {
-    mark: re.compile(rf"[-+]?[1-9]\d{{0,2}}(?:\d?(?:\{mark}\d\d)*\{mark}\d{{3}})+(?:\{other}\d*)?")
+    mark: re.compile(rf"[-+]?[1-9]\d{{0,2}}(?:\{mark}\d{{3}})+(?:\{other}\d*)?")
     for mark, other in (",.", ".,")
 }
 _FRACTION = {mark: re.compile(rf"[-+]?\d*\{mark}\d+(?:[eE][-+]?\d+)?") for mark in ",."}
@@ -31,6 +31,7 @@ _CLOCK = re.compile(
     r" ?(Z|UTC|[-+]\d\d:?\d\d)?"
 )
 _DURATION = re.compile(r"(?:(\d{1,6}) days?,? )?(\d{1,9}):(\d\d):(\d\d(?:\.\d+)?)")
+_SPELLED_DURATION = re.compile(r"(?:(\d{1,6})d )?(?:(\d{1,6})h )?(?:(\d{1,6})m )?(\d{1,9}(?:\.\d+)?) ?s")
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
@@ -113,8 +114,8 @@ def clock_in(text: str) -> float | None:
 
 
 def duration(text: str) -> float | None:
-    """Seconds, from `H:MM:SS` as Python prints a timedelta."""
-    if not (found := _DURATION.fullmatch(text.strip())):
+    """Seconds, from `H:MM:SS` as Python prints a timedelta, or from `1h 2m 3s`."""
+    if not (found := _DURATION.fullmatch(text.strip()) or _SPELLED_DURATION.fullmatch(text.strip())):
         return None
     days, hours, minutes, seconds = (float(part or 0) for part in found.groups())
     return ((days * 24 + hours) * 60 + minutes) * 60 + seconds

@@ -46,6 +46,7 @@ class Records:
         self._rows: Counter[tuple[str, int]] = Counter()  # By run and rank.
         self._epochs: dict[tuple[str, int], _Epochs] = {}
         self._previous: tuple[Any, Values, dict[str, str]] = None, {}, {}
+        self._whole_epochs = True
         self._labels: dict[str, str] = {}
 
     def add(self, line: int, record: Record, run: str = "") -> None:
@@ -175,7 +176,8 @@ class Records:
     def _across_epochs(self, line: int, key: tuple[str, int], values: Values, step: int, split: str) -> int:
         """A count that starts again with each epoch is no restart."""
         epoch, seen = values[self._roles.epoch or ""], self._epochs.get(key)
-        if split or not self._has_loss(values) or not epoch.is_integer():
+        self._whole_epochs &= epoch.is_integer()
+        if split or not self._has_loss(values) or not self._whole_epochs:
             return seen.steps_before.get(seen.epoch, 0) + seen.step if seen and seen.steps_before else step
         seen = seen or self._epochs.setdefault(key, _Epochs(epoch, step, step))
         if epoch > seen.epoch and (step < seen.step or step == seen.step == seen.first_step):
@@ -190,7 +192,11 @@ class Records:
         column, roles = self._roles.value or "", self._roles
         if name := texts.pop(roles.name, None) if roles.name else None:
             self._losses.update(loss_candidates([name]))
-        elif column in values and (others := [each for each in texts if each not in roles.splits]):
+        elif (
+            column in values
+            and not self._losses
+            and (others := [each for each in texts if each not in roles.splits])
+        ):
             raise Unreadable(
                 f"It has a column {column!r}, but whether {listed(others)} names the metric is unclear. "
                 "Call the column that does 'metric'.",

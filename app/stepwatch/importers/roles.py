@@ -16,7 +16,7 @@ Record = Mapping[str, Any]
 _STEPS = (
     *("global step", "trainer global step", "train global step", "step", "current steps", "current step"),
     *("steps", "train step", "training step", "optimizer step", "global steps", "num updates", "global iter"),
-    *("iteration", "iter", "iter num", "itr", "iterations", "iters", "step num"),
+    *("iteration", "iter", "iter num", "itr", "iterations", "iters", "step num", "global step max steps"),
 )
 _EPOCHS = ("epoch", "epochs", "train epoch", "epoch num")
 # These are steps only beside a loss, and only if they change.
@@ -86,6 +86,8 @@ def find_roles(records: Sequence[Record], step: str | None) -> Roles:
             "It is stepwatch's own table of values, which lacks the run's settings. "
             "Import the file from `stepwatch export --format archive`."
         )
+    if _lists_runs(sample):
+        raise NotALog("Each of its rows sums up another run. Export the steps of a run instead.")
     step, value, plan = _step(sample, step), sample.best(_METRIC_VALUES), sample.best(_PLANS)
     stepping = _Sample([record for record in records if record.get(step) not in (None, "")] or records)
     name = sample.best(_METRIC_NAMES) if value else None
@@ -125,6 +127,15 @@ def _step(sample: _Sample, wanted: str | None) -> str:
             f"It has no step, epoch or loss among {listed(sample.names)}. Name the step with --step."
         )
     return steps[0] if steps else BY_ROW
+
+
+def _lists_runs(sample: _Sample) -> bool:
+    """As the tables of runs in W&B and MLflow do."""
+    naming = _RUNS[:5] + ("name",) * bool(sample.present(("state", "status", "created", "runtime")))
+    labels = (sample.cells(name) for name in sample.present(naming))
+    return not sample.best(_METRIC_VALUES) and any(
+        1 < len(set(each)) == len(sample.records) for each in labels
+    )
 
 
 def _is_rank(sample: _Sample, name: str, step: str) -> bool:

@@ -5,6 +5,7 @@ import json
 import re
 import struct
 from collections import Counter
+from typing import Any
 
 from google_crc32c import value as crc32c
 
@@ -16,6 +17,7 @@ from stepwatch.importers.log import BY_ROW, Log, Values
 HEADER_BYTES = 12
 _HEADER, _CHECKSUM = struct.Struct("<QI"), struct.Struct("<I")
 _DOUBLE, _FLOAT = struct.Struct("<d"), struct.Struct("<f")
+_LAYOUTS = {1: _FLOAT, 2: _DOUBLE}  # By dtype.
 _LONGEST_RECORD = 2**31
 _POSSIBLE_LENGTH = re.compile(rb"(?=[^\0].{3}\0{4}|\0[^\0].{2}\0{4})", re.DOTALL)
 _MOST_LAYOUTS = 100_000
@@ -50,7 +52,9 @@ class Events:
         self._scalar_tags: set[str] = set()
         self._counts: Counter[str] | None = Counter() if log.options.step == BY_ROW else None
         # Most events are one tag and one number, so the bytes around the number are decoded only once.
-        self._layouts: dict[bytes, str] = {}
+        # By length: where the number starts and ends, its type, and the tag for each surrounding.
+        self._layouts: dict[int, list[tuple[int, int, struct.Struct, dict[bytes, str]]]] = {}
+        self._learned = 0
 
     def feed(self, block: bytes) -> None:
         self._pieces.append(block)
@@ -88,13 +92,16 @@ class Events:
             self._log.notes.add("skipped the last record, which is cut short")
 
     def _event(self, event: bytes) -> None:
-        if len(event) > 10 and event[0] == 0x09:  # It begins with its time.
+        body = b""  # What follows the time and the step.
+        if len(event) > 10 and event[0] == 0x09:
             step, at = varint(event, 10) if event[9] == 0x10 else (0, 9)
-            if (tag := self._layouts.get(event[at:-4])) is not None:
-                return self._add(step, _DOUBLE.unpack_from(event, 1)[0], {tag: _FLOAT.unpack(event[-4:])[0]})
-        else:
-            at = 0
-        parts = dict(fields(event))
+            body = event[at:]
+            for start, end, layout, tags in self._layouts.get(len(body), ()):
+                if (tag := tags.get(body[:start] + body[end:])) is not None:
+                    (time,), (value,) = _DOUBLE.unpack_from(event, 1), layout.unpack_from(body, start)
+                    return self._add(step, time, {tag: value})
+        listed = list(fields(event))
+        parts = dict(listed)
         time = _DOUBLE.unpack(parts[1])[0] if 1 in parts else 0.0
         self._log.opened_at = self._log.opened_at or time
         if 7 in parts and dict(fields(parts[7])).get(1) == _SESSION_START:
@@ -103,12 +110,29 @@ class Events:
         entries = [dict(fields(entry)) for number, entry in fields(parts.get(5, b"")) if number == 1]
         for entry in entries:
             self._value(entry, values)
-        plain = (
-            at and len(entries) == len(values) == 1 and list(entries[0]) == [1, 2] and list(parts)[-1] == 5
-        )
-        if plain and len(self._layouts) < _MOST_LAYOUTS and event.endswith(entries[0][2]):
-            self._layouts[event[at:-4]] = next(iter(values))
+        if (
+            body[:1] == b"\x2a"
+            and len(entries) == len(values) == 1
+            and [n for n, _ in listed] in ([1, 5], [1, 2, 5])
+        ):
+            self._learn(body, entries[0], *values)
         return self._add(parts.get(2, 0), time, values)
+
+    def _learn(self, body: bytes, entry: dict[int, Any], tag: str) -> None:
+        """Notes where the number lies, if that is beyond doubt."""
+        holder = b"\x15" + entry[2] if 2 in entry else entry[8]
+        tensor = {1: 1, 4: entry[2]} if 2 in entry else dict(fields(holder))
+        layout, number = _LAYOUTS.get(tensor[1]), tensor.get(4) or tensor.get(5) or tensor.get(6)
+        if layout is None or not number or len(number) != layout.size or not holder.endswith(number):
+            return
+        if body.find(holder) != body.rfind(holder) or holder not in body or self._learned >= _MOST_LAYOUTS:
+            return
+        end = body.index(holder) + len(holder)
+        start, known = end - layout.size, self._layouts.setdefault(len(body), [])
+        if not any(each[:2] == (start, end) for each in known):
+            known.append((start, end, layout, {}))
+        next(each[3] for each in known if each[:2] == (start, end))[body[:start] + body[end:]] = tag
+        self._learned += 1
 
     def _value(self, entry: dict[int, bytes], values: Values) -> None:
         tag = (entry.get(1) or entry.get(7, b"")).decode(errors="replace")

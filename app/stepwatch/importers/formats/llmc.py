@@ -9,8 +9,8 @@ from stepwatch.importers.log import Log
 
 _NAMED = re.compile(rf"(?:^|\|)\s*([A-Za-z][\w /]{{0,30}}?):? +({NUMBER})(?= ?[(|%]|\s*$)")
 _MEASURES = {
-    "step_time": re.compile(r"(?:[|(] ?|\b(?:dt|took|(?<=\| )time):? +)(\d+\.?\d*) ?ms\b"),
-    "mfu": re.compile(r"(?<![\d.])(\d+\.?\d*)% (?:\w+ ){0,2}MFU"),
+    "step_time": re.compile(r"(?:[|(] ?|\b(?:dt|took|(?<=\| )time):? +)(\d+(?:\.\d*)?) ?ms\b"),
+    "mfu": re.compile(r"(?<![\d.])(\d+(?:\.\d*)?)% (?:\w+ ){0,2}MFU"),
     "tok/s": re.compile(r"(?<![\d.])(\d+) tok/s"),
 }
 _Z_SCORE = re.compile(rf"(loss|norm) \S+ \(({NUMBER})z\)")

@@ -43,6 +43,8 @@ def _key(name: str) -> str:
 
 
 def is_header(names: list[str]) -> bool:
+    if any("loss" in name.lower() for name in names):  # A training log that also holds GPU figures.
+        return False
     return any("." in name and (_key(name) in _FIELDS or _REASON.match(_key(name))) for name in names)
 
 
@@ -63,7 +65,7 @@ class NvidiaSmi(Reader):
         self._seen: dict[str, int] = {}
         self._take_header(layout.header_line, layout.names)
         self._gpus, self._row_number, self._previous = 1, 0, [""]
-        self._last_times: dict[tuple[int, str | None], float] = {}
+        self._last_times: dict[object, float] = {}
         if not {"index", *_IDENTITIES} & set(self._keys):
             self._gpus = self._gpus_in_a_poll()
             log.notes.add(f"it has no index column: by its times, the rows are of {self._gpus} GPU(s)")

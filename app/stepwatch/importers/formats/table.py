@@ -34,7 +34,7 @@ class Table(Reader):
         if self._runs:
             sample = [fields for record in sample for _, fields in wandb.by_run(self._runs, record)] or sample
         self._records = Records(log, sample, self._decimal)
-        if {"step", "value"} <= set(map(cells.words, self._names)):
+        if tensorboard_export.recognises(self._names) and log.options.loss not in self._names:
             self._records.value_name = tensorboard_export.tag(log.path)
         if self._yolo:
             ultralytics.describe(log)
@@ -86,6 +86,8 @@ class Table(Reader):
                 return True  # Its writer leaves out empty cells at the end.
             notes.add("skipped a line that is cut short", line.number)
             return False
+        if not line.whole:
+            notes.add("took the last line as whole, though it has no line end", line.number)
         if len(row) < width:
             self._shortest_row = min(self._shortest_row, len(row))
             notes.add("took the missing cells of a short row as its last ones", line.number)

@@ -3,8 +3,15 @@
 import re
 from pathlib import Path
 
+from stepwatch.importers.cells import words
+
 _NAME = re.compile(r"(?:run[-_](.*?)[-_,])?tag[-_](.+?)(?: ?\(\d+\))?", re.IGNORECASE)
 _SUFFIXES = re.compile(r"(?:\.(?:csv|tsv|json|txt|gz))+$", re.IGNORECASE)
+
+
+def recognises(names: list[str]) -> bool:
+    known = set(map(words, names))
+    return {"step", "value"} <= known and ("wall time" in known or len(known) == 2)
 
 
 def run_and_tag(path: Path) -> tuple[str, str] | None:
