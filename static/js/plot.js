@@ -63,7 +63,7 @@ export async function draw(canvas, chart) {
   const { data, layout } = themed(chart);
   if (chart.axis === "time") {
     for (const trace of data) trace.x = trace.x.map(wallClock);
-    for (const shape of layout.shapes ?? []) if (!shape.xref) shape.x0 = shape.x1 = wallClock(shape.x0);
+    for (const shape of layout.shapes ?? []) if (!shape.xref) [shape.x0, shape.x1] = [shape.x0, shape.x1].map(wallClock);
     layout.xaxis.range &&= layout.xaxis.range.map(wallClock);
   }
   layout.font.family = layout.hoverlabel.font.family = getComputedStyle(document.body).fontFamily;

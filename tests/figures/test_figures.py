@@ -124,5 +124,7 @@ def test_a_restart_is_marked_and_its_wait_is_not_paid_for():
     run.log(np.arange(10, 31), START + 1000 + np.arange(21), (0, 1), attempt=1, loss=np.linspace(4, 2, 21))
     assert trace(drawn(run), "Restart")["x"] == [10]
     assert trace(drawn(run, axis="time"), "Restart")["x"] == [(START + 1000) * 1000]
+    cover = drawn(run, axis="time").layout["shapes"][0]
+    assert (cover["type"], cover["x1"] - cover["x0"]) == ("rect", (1000 - 9) * 1000)
     assert Descent.of(run).reaching(2.5) == (25, 35, pytest.approx(70 / 3600))
     assert Descent.of(run).reaching(1) is None

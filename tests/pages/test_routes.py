@@ -55,5 +55,6 @@ def test_plotly_is_served_compressed_and_cached(server, healthy):
     (path,) = re.findall(r'src="(/static/plotly[^"]+)"', server.http.get(page_of(healthy)).text)
     reply = server.http.get(path)
     assert "plotly.js v" in reply.text[:100] and reply.num_bytes_downloaded < len(reply.content) / 2
+    assert 'name==="heatmap")break' in reply.text, "this bundle is not trimmed, so pages start slowly"
     assert "immutable" in reply.headers["cache-control"]
     assert server.http.get(path, headers={"Accept-Encoding": "identity"}).content == reply.content

@@ -43,6 +43,8 @@ def curve(
 ) -> Chart:
     viewport = frame.viewport
     rows = frame.read(name, rank=viewport.rank)
+    if not len(rows) and viewport.rank is not None and frame.zoom is None:
+        return Chart(note="Only other ranks log this.")
     x, log = frame.at_middles(rows), viewport.log and not (rows.mean <= 0).any()
     ends = fitted_range(rows.min, rows.max, log, viewport.outliers)
     if ends and limit and limit[1] > 0:
@@ -63,7 +65,7 @@ def curve(
         fitted_axis(ends, log, " s" if name in TIMING_METRICS else ""),
         " · ".join(filter(None, notes)),
         yaxis2=marks.MARK_AXIS,
-        shapes=marks.restart_lines(marks.restarts(frame)) + ([level_line(*limit)] if limit else []),
+        shapes=marks.restart_shapes(frame) + ([level_line(*limit)] if limit else []),
         showlegend=legend and len(data) > 1,
     )
 
@@ -88,7 +90,12 @@ def band(x: Floats, rows: Buckets, hue: str, ends: tuple[float, float] | None) -
     if (gaps := np.isnan(rows.min)).any() and ends:
         outline = np.concatenate([_outline(x, rows, part) for part in _finite_parts(gaps)], axis=1)
         fill = edge | {"x": numbers(outline[0]), "y": numbers(outline[1]), "fill": "toself"}
-        return [fill | {"name": "Min to max", "fillcolor": colour(hue, 14), "hoverinfo": "skip"}]
+        hover_only = edge | {"line": {"color": colour(hue, 0), "width": 0}, "showlegend": False}
+        return [
+            fill | {"name": "Min to max", "fillcolor": colour(hue, 14), "hoverinfo": "skip"},
+            hover_only | {"name": "Max", "y": numbers(rows.max)},
+            hover_only | {"name": "Min", "y": numbers(rows.min)},
+        ]
     return [
         edge | {"name": "Max", "y": numbers(rows.max), "showlegend": False},
         edge

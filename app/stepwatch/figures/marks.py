@@ -9,6 +9,7 @@ from stepwatch.figures.canvas import Json, as_text, colour
 from stepwatch.figures.viewport import Frame
 
 MOST_EVENTS = 200
+MOST_RESTARTS = 50
 
 # Marks sit on a second y axis from 0 to 1, so that they need no room on the first.
 MARK_AXIS = {"overlaying": "y", "range": [0, 1], "visible": False, "fixedrange": True}
@@ -57,13 +58,21 @@ def restarts(frame: Frame) -> list[Mark]:
     ]
 
 
-def restart_lines(marks: Sequence[Mark]) -> list[Json]:
-    stroke = {"color": colour("violet", 70), "width": 1, "dash": "dot"}
-    return [
-        {"type": "line", "x0": x, "x1": x, "yref": "paper", "y0": 0, "y1": 1, "line": stroke}
-        for x, _ in marks[-MOST_EVENTS:]
-        if x is not None
-    ]
+def restart_shapes(frame: Frame) -> list[Json]:
+    """A line at each restart. On an axis of time, a cover too, so that no curve bridges the time lost."""
+    full_height: Json = {"yref": "paper", "y0": 0, "y1": 1}
+    shapes = []
+    for attempt in frame.facts.attempts[1:][-MOST_RESTARTS:]:
+        if attempt.resume_step is None or (x := frame.place(attempt.resume_step, attempt.first_time)) is None:
+            continue
+        if frame.axis.kind != "step" and attempt.resume_step:
+            kept = frame.reader.kept.tail(frame.clock_metric, 1, attempt.resume_step - 1)
+            if len(kept) and (since := float(frame.at_times(kept.time[0]))) < x:
+                cover = {"type": "rect", "fillcolor": colour("raised"), "line": {"width": 0}}
+                shapes.append(full_height | cover | {"x0": since, "x1": x})
+        stroke = {"color": colour("violet", 70), "width": 1, "dash": "dot"}
+        shapes.append(full_height | {"type": "line", "x0": x, "x1": x, "line": stroke})
+    return shapes
 
 
 def events(frame: Frame) -> list[Json]:

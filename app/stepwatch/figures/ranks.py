@@ -4,6 +4,7 @@ import numpy as np
 
 from stepwatch.analytics import WorkTimeMap, work_time_map
 from stepwatch.data.table import Floats
+from stepwatch.figures import marks
 from stepwatch.figures.canvas import Chart, Json, chart, colour, line, numbers, seconds_unit, y_axis
 from stepwatch.figures.viewport import Frame
 
@@ -73,10 +74,11 @@ def heat_map(frame: Frame) -> Chart:
         | {"showgrid": False, "ticks": "", "title": {"text": "Rank", "font": {"size": 11}}},
         f"Each row shows the slowest of {per_row} ranks" if per_row > 1 else "",
         hovermode="closest",
+        shapes=marks.restart_shapes(frame),
         annotations=[
             _name_tag(int(row), int(np.bincount(slowest[row, z[row] >= lasting[row]]).argmax()))
             for row in named
-            if len(named) <= MOST_NAMED and per_row > 1
+            if len(named) <= MOST_NAMED and len(ticks) < len(ranks)
         ],
     )
 

@@ -50,7 +50,7 @@ def throughput(frame: Frame, performance: TrainingPerformanceAnalytics) -> Chart
         y_axis(top) | {"range": [0, top]},
         f"{unit} a second" + ", scaled up from some ranks" * performance.throughput_extrapolated,
         yaxis2=marks.MARK_AXIS,
-        shapes=marks.restart_lines(marks.restarts(frame)),
+        shapes=marks.restart_shapes(frame),
         showlegend=True,
     )
 
@@ -91,6 +91,6 @@ def phases(frame: Frame) -> Chart:
         y_axis(top * factor, suffix) | {"range": [0, top * factor], "hoverformat": ",.4~r"},
         coverage(rows),
         yaxis2=marks.MARK_AXIS,
-        shapes=marks.restart_lines(marks.restarts(frame)),
+        shapes=marks.restart_shapes(frame),
         showlegend=True,
     )

@@ -102,6 +102,12 @@ class Frame:
         margin = 0 if self.zoom else (high - low) * _MARGIN
         return [float(low - margin), float(high + margin)] if low < high else None
 
+    @property
+    def clock_metric(self) -> str:
+        """The metric whose steps and times stand for the run's."""
+        names = self.facts.metrics
+        return "step_time" if "step_time" in names else self.facts.loss_metric or min(names, default="")
+
     def read(self, metric: str, most: int | None = None, rank: int | None = None) -> Buckets:
         rows = self.reader.kept.buckets(metric, most or self.viewport.points, *self.steps, rank)[0]
         return rows[np.argsort(rows.first_step, kind="stable")]
@@ -142,9 +148,7 @@ class Frame:
 
     def _knots(self, first_step: int, last_step: int) -> tuple[Floats, Floats, int]:
         """Steps with their times, both rising."""
-        names = self.facts.metrics
-        metric = "step_time" if "step_time" in names else self.facts.loss_metric or min(names, default="")
-        rows, level = self.reader.kept.buckets(metric, _CLOCK_BUCKETS, first_step, last_step)
+        rows, level = self.reader.kept.buckets(self.clock_metric, _CLOCK_BUCKETS, first_step, last_step)
         steps = np.concatenate([rows.first_step, rows.last_step]).astype(float)
         times = np.concatenate([rows.first_time, rows.last_time])
         steps, places = np.unique(steps[np.isfinite(times)], return_index=True)

@@ -79,7 +79,7 @@ def headline(analytics: Analytics) -> list[Figure]:
         ),
         (
             *("training_stability", "Stability", f"{now.training_stability or 0:.2f}", "1 is steady"),
-            "From 0 to 1. Healthy runs score 0.8 or more, a diverging one under 0.5, and a non-finite loss 0.",
+            "From 0 to 1. Healthy runs score 0.8 or more, diverging ones under 0.5, a non-finite loss 0.",
         ),
         (
             *("ratio", "Goodput", percent(goodput.ratio)),

@@ -13,7 +13,7 @@ from starlette.responses import HTMLResponse
 from stepwatch import figures
 from stepwatch.resources import STATIC
 from stepwatch.server.findings import current_findings
-from stepwatch.server.pages.assets import PLOTLY
+from stepwatch.server.pages.assets import plotly_source
 from stepwatch.server.pages.panels import RunPanels
 from stepwatch.server.pages.run import about_findings
 from stepwatch.server.rendering import STYLESHEETS, compressed, templates
@@ -30,7 +30,7 @@ def _scripts() -> list[str]:
     """plotly.js, and our modules as one. Neither may hold what would end a script element."""
     modules = "\n".join((STATIC / "js" / name).read_text("utf-8") for name in _SCRIPTS)
     own = re.sub(r"^import .*$|^export ", "", modules, flags=re.MULTILINE)
-    return [re.sub(r"(?i)<(?=/script|!--)", r"\\x3C", text) for text in (PLOTLY.read_text("utf-8"), own)]
+    return [re.sub(r"(?i)<(?=/script|!--)", r"\\x3C", text) for text in (plotly_source(), own)]
 
 
 def _hash(script: str) -> str:

@@ -9,6 +9,7 @@ from fastapi import APIRouter, Request, Response
 from stepwatch.contract.limits import MAX_LABEL_LENGTH
 from stepwatch.contract.metrics import END_STATUSES, LIVE_STATUSES
 from stepwatch.figures.comparison import MOST_RUNS
+from stepwatch.server.pages.assets import PLOTLY_PATH
 from stepwatch.server.pages.headline import BASES
 from stepwatch.server.rendering import page
 from stepwatch.server.services import services
@@ -87,7 +88,7 @@ def _listing(request: Request) -> dict[str, Any]:
 
 @router.get("/")
 def list_page(request: Request) -> Response:
-    return page(request, "runs.html", **_listing(request))
+    return page(request, "runs.html", plotly=PLOTLY_PATH, **_listing(request))
 
 
 @router.get("/ui/pulse")
