@@ -87,6 +87,11 @@ def test_what_is_ambiguous_is_refused_with_its_place_and_cause(write, content, w
     assert words in str(refusal.value)
 
 
+def test_both_decimal_marks_in_one_table(write):
+    run = read(write("step;lr;acc;loss\n1;0,01;0.5;2.345\n2;0,02;;2.125\n"))
+    assert (run.values("loss"), run.values("lr")) == ([(1, 2.345), (2, 2.125)], [(1, 0.01), (2, 0.02)])
+
+
 def test_names_and_units(write):
     rows = "".join(f"{s},{4 - s / 10},0.001,250,{s * 4096},0.3,7\n" for s in (10, 20, 30))
     run = read(write(f"global_step,lm_loss,learning_rate,step_time_ms,tokens_seen,time,step\n{rows}"))
@@ -135,8 +140,11 @@ def test_a_step_within_the_epoch_is_counted_on(write):
 
 
 def test_validation_rows_with_their_own_count_shift_nothing(write):
-    run = read(write("epoch,step,loss,val_loss_step\n0,49,3,\n1,0,,2.5\n1,1,,2.4\n1,99,2,\n"))
-    assert run.values("loss") == [(49, 3), (99, 2)]
+    run = read(
+        write("epoch,step,loss,val_loss_step\n0,49,3,\n1,0,,2.5\n1,1,,2.4\n1,99,2,\n1,200,,2\n"),
+        total_steps=200,
+    )
+    assert (run.values("loss"), run.status) == ([(49, 3), (99, 2)], "imported")
 
 
 def test_runs_and_ranks_in_one_table(write):

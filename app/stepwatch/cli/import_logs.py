@@ -17,7 +17,7 @@ from stepwatch.client.http import Unreachable
 from stepwatch.contract.errors import Refusal
 from stepwatch.contract.limits import MAX_STEP, check_run_id
 from stepwatch.importers import archive
-from stepwatch.importers.account import account
+from stepwatch.importers.account import account, skipped
 from stepwatch.importers.discovery import Group, discover
 from stepwatch.importers.job import Job
 from stepwatch.importers.log import NotALog, Options, Unreadable
@@ -26,7 +26,6 @@ from stepwatch.importers.sinks import ServerSink, Sink
 
 _POLL_SECONDS = 1.0
 _POLLS_BETWEEN_WALKS = 3
-_MOST_SKIPS_SHOWN = 10
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -124,10 +123,7 @@ class _Import:
                     if self._poll(job, job.poll):
                         self._conclude(job)
         if self._skipped:
-            more = len(self._skipped) - _MOST_SKIPS_SHOWN
-            _say(f"Skipped {error}" for error in self._skipped[:_MOST_SKIPS_SHOWN])
-            if more > 0:
-                _say([f"Skipped {more:,} more files that hold no log."])
+            _say(skipped(self._skipped))
         if not self._runs and not self._failures:
             raise CommandError(f"Found no log to import in {', '.join(map(str, self._args.paths))}.")
         return 1 if self._failures else 0

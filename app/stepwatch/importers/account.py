@@ -3,11 +3,12 @@
 from collections.abc import Iterator
 
 from stepwatch.importers import names
-from stepwatch.importers.log import Log
+from stepwatch.importers.log import Log, NotALog, Unreadable
 from stepwatch.importers.source import Source
 from stepwatch.importers.upload import Upload
 
 _MOST_LISTED = 6
+_MOST_EXPLAINED = 3
 _MANY_ATTEMPTS = 4
 
 
@@ -27,7 +28,19 @@ def account(upload: Upload) -> Iterator[str]:
         if attempts > _MANY_ATTEMPTS:
             yield "  Note: if the step counts within each epoch, and these are no restarts, use --step row"
     if overwritten := sorted(upload.attempts.overwritten):
-        yield f"  Note: steps of {listed(overwritten)} repeat or go back with no restart: kept the last values"
+        yield f"  Note: steps of {listed(overwritten)} repeat or go back with no restart: kept the last value"
+
+
+def skipped(errors: list[Unreadable]) -> Iterator[str]:
+    """A line for each file, except that a checkpoint folder's many weights share one."""
+    logs = [error for error in errors if not isinstance(error, NotALog)]
+    others = [error for error in errors if isinstance(error, NotALog)]
+    if len(others) <= _MOST_EXPLAINED:
+        logs, others = errors, []
+    yield from (f"Skipped {error}" for error in logs)
+    if others:
+        kinds = list(dict.fromkeys(error.path.name for error in others if error.path))
+        yield f"Skipped {len(others):,} files that hold no log: {listed(kinds)}. Name one to see why."
 
 
 def _source(source: Source) -> Iterator[str]:

@@ -40,14 +40,15 @@ class Ambiguous(ValueError):
 
 
 def decimal_mark(cells: Iterable[str]) -> str | None:
-    """The mark that these cells show to be the decimal one, if they do."""
+    """The mark that these cells show to be the decimal one: None if neither, and empty if both."""
     votes = dict.fromkeys(".,", 0)
     for cell in cells:
         if not _EITHER.fullmatch(cell):
             for mark, other in (",.", ".,"):
                 grouped = other in cell and _GROUPED[other].fullmatch(cell)
                 votes[mark] += bool(_FRACTION[mark].fullmatch(cell) or grouped)
-    return max(votes, key=votes.__getitem__) if any(votes.values()) else None
+    shown = [mark for mark, count in votes.items() if count]
+    return None if not shown else shown[0] if len(shown) == 1 else ""
 
 
 def number(text: str, decimal: str | None = ".") -> float | None:

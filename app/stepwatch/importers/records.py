@@ -36,6 +36,7 @@ class _Epochs:
 class Records:
     def __init__(self, log: Log, sample: Sequence[Record], decimal: str | None = ".") -> None:
         self.value_name: str | None = None  # What a lone `value` column holds.
+        self.value_name_is_sure = False
         self._log, self._decimal = log, decimal
         self._roles = find_roles(sample, log.options.step)
         log.axis = self._roles.step
@@ -190,13 +191,10 @@ class Records:
 
     def _name_the_value(self, line: int, values: Values, texts: dict[str, str]) -> None:
         column, roles = self._roles.value or "", self._roles
+        others = [each for each in texts if each not in roles.splits]
         if name := texts.pop(roles.name, None) if roles.name else None:
             self._losses.update(loss_candidates([name]))
-        elif (
-            column in values
-            and not self._losses
-            and (others := [each for each in texts if each not in roles.splits])
-        ):
+        elif column in values and others and not (self._losses or self.value_name_is_sure):
             raise Unreadable(
                 f"It has a column {column!r}, but whether {listed(others)} names the metric is unclear. "
                 "Call the column that does 'metric'.",

@@ -198,9 +198,10 @@ class Upload:
         leading = self._source.leads[rank] in names
         if leading and self._first_step is None:
             self._first_step = steps[0]
-        # In event files each tag may count something else, such as samples.
         self._reached.setdefault(attempt, -1)
-        if leading or self._source.group.kind != "events" or "train/train_runtime" in names:
+        # An event file's tag may count anything, and Lightning's `val_loss_step` counts validation batches.
+        own_count = self._source.group.kind == "events" or any(name.endswith("_step") for name in names)
+        if leading or not own_count or "train/train_runtime" in names:
             self._reached[attempt] = max(self._reached[attempt], max(steps))
         if "epoch" in columns:
             self._epoch = columns["epoch"][-1] or self._epoch

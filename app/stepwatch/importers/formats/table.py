@@ -36,6 +36,7 @@ class Table(Reader):
         self._records = Records(log, sample, self._decimal)
         if tensorboard_export.recognises(self._names) and log.options.loss not in self._names:
             self._records.value_name = tensorboard_export.tag(log.path)
+            self._records.value_name_is_sure = tensorboard_export.run_and_tag(log.path) is not None
         if self._yolo:
             ultralytics.describe(log)
 
