@@ -48,7 +48,7 @@ def test_torchtitan(write):
     line = (
         "[rank{}]:"
         + start
-        + "\x1b[31m{}step: {:2}  \x1b[32mloss: {:7.4f}  memory: 4.70GiB(14.97%)  tps: 3,220\n"
+        + "\x1b[31m{}step: {:2}  \x1b[32mloss: {:7.4f}  memory: 4.70GiB(14.97%)  tps: 3,220.0\n"
     )
     lines = [start + "Trainer is initialized with global batch size 16, sequence length 64, total steps 2\n"]
     lines += [line.format(rank, s, "", s, loss) for s in (1, 2) for rank, loss in [(0, -2), (1, 9 - s)]]

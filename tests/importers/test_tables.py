@@ -92,6 +92,10 @@ def test_both_decimal_marks_in_one_table(write):
     assert (run.values("loss"), run.values("lr")) == ([(1, 2.345), (2, 2.125)], [(1, 0.01), (2, 0.02)])
 
 
+def test_a_percentage_keeps_its_number(write):
+    assert read(write("epoch,loss,acc\n1,0.9,55.2%\n")).values("acc") == [(1, 55.2)]
+
+
 def test_names_and_units(write):
     rows = "".join(f"{s},{4 - s / 10},0.001,250,{s * 4096},0.3,7\n" for s in (10, 20, 30))
     run = read(write(f"global_step,lm_loss,learning_rate,step_time_ms,tokens_seen,time,step\n{rows}"))

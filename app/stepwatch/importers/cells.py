@@ -60,7 +60,7 @@ def number(text: str, decimal: str | None = ".") -> float | None:
             return float(text)
         except ValueError:
             pass
-    text = unicodedata.normalize("NFKC", text).strip().replace("−", "-")
+    text = unicodedata.normalize("NFKC", text).strip().replace("−", "-").removesuffix("%")
     if text.lower() in _WORDS:
         return _WORDS[text.lower()]
     if _SPACED.fullmatch(text):

@@ -149,12 +149,14 @@ class Upload:
         assert self._source
         values = self._source.with_shares(attempt, row) if self._source.totals else row[3]
         layout = attempt, row[2], tuple(values)
-        if layout not in self._pending:
+        if not (rows := self._pending[layout]):
             self._name_bytes += sum(map(len, values))
-        if row[0] == self._last_step and layout != self._last_layout and layout[:2] == self._last_layout[:2]:
+        last = self._last_layout
+        overlaps = row[0] == self._last_step and not values.keys().isdisjoint(last[2])
+        if overlaps and layout != last and layout[:2] == last[:2]:
             self._drop_earlier(values)
         self._last_layout, self._last_step = layout, row[0]
-        self._pending[layout].append((row[0], row[1], *values.values()))
+        rows.append((row[0], row[1], *values.values()))
         self._size += len(values) + 2
         if (
             self._size >= _BATCH_VALUES
@@ -167,12 +169,9 @@ class Upload:
         """Batches are by layout, not by row, so a value that this row replaces must not follow it."""
         if rows := self._pending.get(self._last_layout):
             names = self._last_layout[2]
-            if not values.keys().isdisjoint(names):
-                step, time, *numbers = rows[-1]
-                kept = (
-                    None if name in values else number for name, number in zip(names, numbers, strict=True)
-                )
-                rows[-1] = step, time, *kept
+            step, time, *numbers = rows[-1]
+            kept = (None if name in values else number for name, number in zip(names, numbers, strict=True))
+            rows[-1] = step, time, *kept
 
     def _flush(self) -> None:
         batches = [self._batch(layout, rows) for layout, rows in self._pending.items()]

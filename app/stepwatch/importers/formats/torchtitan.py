@@ -7,7 +7,7 @@ from stepwatch.importers.formats.console import STEP, Dialect, pairs, rank_in
 from stepwatch.importers.lines import Line
 from stepwatch.importers.log import Log
 
-_FIELD = re.compile(rf"\b([A-Za-z][\w/]{{0,80}}): +(\d{{1,3}}(?:,\d{{3}})+|{NUMBER})(?=GiB|%|\s|$)")
+_FIELD = re.compile(rf"\b([A-Za-z][\w/]{{0,80}}): +(\d{{1,3}}(?:,\d{{3}})+(?:\.\d+)?|{NUMBER})(?=GiB|%|\s|$)")
 _MEMORY_SHARE = re.compile(r"GiB\((\d+\.\d+)%\)")
 _SETTING = re.compile(rf"(global batch size|sequence length|total steps) ({STEP})")
 
