@@ -412,3 +412,9 @@ def test_a_finding_never_begins_before_its_run():
         gradient_sync_time=1.5 - work,
     )
     assert [(found.kind, found.first_step) for found in warnings_of(run)] == [("straggler", 5501)]
+
+
+@pytest.mark.parametrize(("step_seconds", "expected"), [(0.001, []), (1.0, ["slowdown"])])
+def test_slow_steps_are_a_warning_only_once_they_cost_a_second(step_seconds, expected):
+    seconds = step_seconds * np.repeat([1.0, 2.0], 300)
+    assert kinds(MemoryRun().log(range(600), paced(seconds), step_time=seconds)) == expected

@@ -71,6 +71,7 @@ def test_a_hang_is_sent_with_no_viewer_and_an_old_log_is_not(start_server, webho
     old = server.run()
     old.post("finish", {"status": "imported"})
     old.log(steps(range(100), "NaN"))
+    server.run().post("finish", {"status": "finished", "time": None})
     run = server.run(plan={"stall_after": 3})
     run.log(steps(range(50)))
     wait_until(

@@ -45,7 +45,9 @@ def _verdict(view: RunView, findings: list[Finding]) -> str:
     if state is not None:
         return f"{state}."
     if view.newest_step is None:
-        return "Waiting for the first step."
+        return (
+            "The log holds no training step." if view.status == "imported" else "Waiting for the first step."
+        )
     direction, left = learning.loss_direction(view), progress.eta(view).seconds
     notes = [
         f"the loss is {direction}"

@@ -40,7 +40,7 @@ def duration(seconds: float | None) -> str:
     if seconds < 0:
         return f"-{duration(-seconds)}"
     if 0 < seconds < 0.9995:
-        return f"{seconds * 1000:.3g} ms" if seconds >= 0.001 else f"{seconds * 1e6:.3g} µs"
+        return f"{seconds * 1000:.3g} ms" if seconds >= 0.0009995 else f"{seconds * 1e6:.3g} µs"
     if seconds < 59.5:
         return f"{seconds:.{3 if seconds < 10 else 2}g} s"
     for large, small, unit, per_large, limit in (("min", "s", 1, 60, 60), ("h", "min", 60, 60, 24)):

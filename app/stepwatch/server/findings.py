@@ -46,7 +46,13 @@ class Observation:
     run_key: int
     version: int
     end: str | None  # The attempt and how it ended.
+    is_history: bool
     stored: _Shown
+
+
+def _is_history(view: RunView) -> bool:
+    """An old log's troubles are not news. An importer does not know when its job ended."""
+    return view.status == "imported" or (view.status in ALERTING_ENDS and view.attempts[-1].ended_at is None)
 
 
 def observe(
@@ -58,7 +64,9 @@ def observe(
     def look() -> Observation:
         subject = alerts.Subject(view.id, view.settings.get("name") or view.id, view.created_at, view.status)
         end = f"{view.attempts[-1].attempt} {view.status}" if view.status in ALERTING_ENDS else None
-        return Observation(diagnosed(stored.findings), subject, view.key, view.version, end, stored)
+        return Observation(
+            diagnosed(stored.findings), subject, view.key, view.version, end, _is_history(view), stored
+        )
 
     return replace(services.memo.get(view, "findings", look, fresh), stored=stored)
 
@@ -94,8 +102,7 @@ def record(services: Services, seen: Observation, always: bool) -> Diagnosis:
 def _advance(
     services: Services, seen: Observation, previous: _Shown, findings: list[Finding]
 ) -> tuple[_Shown, list[Alert]]:
-    # An old log's troubles are not news.
-    if not services.settings.webhook_url or seen.subject.status == "imported":
+    if not services.settings.webhook_url or seen.is_history:
         return _Shown(findings, previous.alerted, seen.end), []
     address, alerted, raised = services.settings.url, dict(previous.alerted), []
     known = {finding.id: replace(finding, active=False) for finding in previous.findings}

@@ -1,5 +1,7 @@
 """One small pure detector for each kind of finding."""
 
+from dataclasses import replace
+
 from stepwatch.analytics.detectors import (
     clipping_saturated,
     communication_bound,
@@ -26,6 +28,8 @@ from stepwatch.analytics.detectors import (
 from stepwatch.analytics.findings import Finding
 from stepwatch.analytics.view import RunView
 
+LEAST_LOST_SECONDS = 1.0  # Below this, slow steps that single out no rank are not worth a warning.
+
 # Each of these names a cause of slow steps; `slowdown` reports only what they leave unexplained.
 _CAUSES = (straggler, stage_imbalance, uneven_load, input_bound, communication_bound)
 _OTHERS = (
@@ -38,4 +42,10 @@ _OTHERS = (
 def detect_all(view: RunView) -> list[Finding]:
     causes = [found for detector in _CAUSES for found in detector.detect(view)]
     others = [found for detector in _OTHERS for found in detector.detect(view)]
-    return causes + slowdown.detect(view, causes) + others
+    return [_in_proportion(found) for found in causes + slowdown.detect(view, causes)] + others
+
+
+def _in_proportion(found: Finding) -> Finding:
+    """With steps of a millisecond, any hiccup of the machine is a large share of many steps."""
+    trifling = not found.ranks and found.cost.seconds is not None and found.cost.seconds < LEAST_LOST_SECONDS
+    return replace(found, severity="info") if trifling else found
