@@ -24,6 +24,7 @@ bench: .venv/installed-dev
 	$(BIN)/python -m benchmarks.compare
 	$(BIN)/python -m benchmarks.growth
 	$(BIN)/python -m benchmarks.cluster
+	$(BIN)/python -m benchmarks.pages
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("stepwatch needs Python 3.11 or newer. Name one with: make PYTHON=python3.12")'
