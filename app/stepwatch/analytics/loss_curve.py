@@ -2,13 +2,13 @@
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
 from stepwatch.analytics.stats import blocks, median, quantile, rolling_median, row_means, row_medians, spread
 from stepwatch.analytics.view import RunView, shared
 from stepwatch.data.buckets import Buckets
+from stepwatch.data.lazy import cached_property
 from stepwatch.data.table import Floats, Ints
 
 BLOCK = 8

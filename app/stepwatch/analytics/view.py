@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property, wraps
+from functools import wraps
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import numpy as np
@@ -11,6 +11,7 @@ import numpy as np
 from stepwatch.analytics.stats import Groups, figure, median
 from stepwatch.contract.limits import MAX_STEP
 from stepwatch.data.buckets import Buckets
+from stepwatch.data.lazy import cached_property
 from stepwatch.data.points import Points
 from stepwatch.data.run import Attempt, Gpu, Rank, RunReader
 from stepwatch.data.table import Floats, Ints

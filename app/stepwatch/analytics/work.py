@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
@@ -11,6 +10,7 @@ from stepwatch.analytics.view import RunView, shared
 from stepwatch.contract.limits import MAX_STEP
 from stepwatch.contract.metrics import WAIT_METRICS
 from stepwatch.data.buckets import RankBuckets
+from stepwatch.data.lazy import cached_property
 from stepwatch.data.table import Floats, Ints, group_starts
 
 WORK_PHASES = ("data_time", "forward_time", "backward_time", "update_time")

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
@@ -20,6 +19,7 @@ from stepwatch.analytics.stats import (
 from stepwatch.analytics.timeline import timeline
 from stepwatch.analytics.view import RunView, shared
 from stepwatch.analytics.work import Grid, grid, level_for, timing_source, window_grid
+from stepwatch.data.lazy import cached_property
 from stepwatch.data.table import Floats, Ints
 
 COLUMNS = 64

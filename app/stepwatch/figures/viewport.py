@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Literal
 
 import numpy as np
@@ -10,6 +9,7 @@ from numpy.typing import ArrayLike
 
 from stepwatch.contract.limits import MAX_STEP
 from stepwatch.data.buckets import Buckets
+from stepwatch.data.lazy import cached_property
 from stepwatch.data.run import RunReader
 from stepwatch.data.table import Floats
 

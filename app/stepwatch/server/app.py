@@ -51,6 +51,7 @@ def create_app(settings: Settings) -> FastAPI:
         summary="Training jobs report here; dashboards and scripts read what it means.",
         version=version("stepwatch"),
         redoc_url=None,
+        telemetry={"tracing": False, "metrics": False, "logs": False},
         lifespan=lifespan,
         responses=schemas.PROBLEMS,
         swagger_ui_parameters={"validatorUrl": None},

@@ -1,9 +1,11 @@
 """Runs the server's processes on a socket that is bound before anything else is done."""
 
+import ctypes
 import functools
 import gc
 import inspect
 import logging
+import platform
 import socket
 import ssl
 import sys
@@ -21,8 +23,10 @@ from stepwatch.store import Store
 BACKLOG = 4096
 KEEP_ALIVE_SECONDS = 75
 DRAIN_SECONDS = 10
+_M_ARENA_MAX = -8
 OPEN_FILES = 65_536
-SWITCH_INTERVAL = 0.001
+SWITCH_INTERVAL = 0.0005
+YOUNG_OBJECTS = 20_000  # More than the requests in flight hold, so that few outlive a collection.
 
 
 def serve(settings: Settings, workers: int, certificate: str | None, key: str | None) -> None:
@@ -63,9 +67,17 @@ def _worker_app(settings: Settings) -> FastAPI:
     _configure_logging()
     # The writer gives up the GIL at each statement, and would wait 5 ms for it back behind a busy thread.
     sys.setswitchinterval(SWITCH_INTERVAL)
+    _share_one_heap()
     app = create_app(settings)
+    gc.set_threshold(YOUNG_OBJECTS)
     gc.freeze()  # Full collections then skip the libraries' objects, which takes them from 100 ms to a few.
     return app
+
+
+def _share_one_heap() -> None:
+    """glibc would give each thread a heap of its own, and each would keep the most that it ever held."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
 
 
 def _configure_logging() -> None:

@@ -22,7 +22,7 @@ class Services:
         self.store = store
         self.bodies = Bodies()
         self.memo = Memo()
-        self.in_reader = Lane("reads", threads=4, most_waiting=200)
+        self.in_reader = Lane("reads", threads=8, most_waiting=200)
         self.in_editor = Lane("changes", threads=2, most_waiting=2048)
         self.exports = asyncio.Semaphore(4)  # Each holds a snapshot and a connection until it has been sent.
 

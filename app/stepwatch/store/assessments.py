@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 import sqlalchemy as sa
 
-from stepwatch.store.database import Database, insert_for, upsert
+from stepwatch.store.database import Database
 from stepwatch.store.schema import alerts, findings, runs, summaries
+from stepwatch.store.statements import insert_for, upsert
 from stepwatch.store.status import NOW, STATUS
 
 SORT_KEYS = ("severity", "progress", "eta", "loss", "throughput", "efficiency")

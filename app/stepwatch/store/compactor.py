@@ -21,8 +21,9 @@ from stepwatch.data.writes import GPU_ATTEMPT, Frame
 from stepwatch.store import inbox, schema, tiles
 from stepwatch.store.blobs import Damaged
 from stepwatch.store.cache import Cache
-from stepwatch.store.database import Database, Job, in_chunks, insert_for
+from stepwatch.store.database import Database, Job
 from stepwatch.store.schema import runs
+from stepwatch.store.statements import in_chunks, insert_for
 from stepwatch.store.tile_source import TILE_ROWS, Tile, TileSource, fetch_blobs
 
 log = logging.getLogger(__name__)

@@ -1,23 +1,18 @@
 """Connections and transactions, and all that differs between SQLite and PostgreSQL."""
 
 import functools
-import logging
 import sqlite3
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from enum import IntEnum
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import sqlalchemy as sa
-from sqlalchemy.dialects import postgresql, sqlite
 
 from stepwatch.contract.errors import DatabaseAway
-
-log = logging.getLogger(__name__)
-T = TypeVar("T")
 
 LOCK_WAIT_SECONDS = 30
 _POOL = {"pool_size": 8, "max_overflow": 24, "pool_timeout": 10}
@@ -56,11 +51,6 @@ def database_url(location: str) -> sa.URL:
 def cause(error: Exception) -> str:
     """The driver's own first line, without the statement."""
     return next(iter(str(getattr(error, "orig", error)).strip().splitlines()), type(error).__name__)
-
-
-def in_chunks(items: Sequence[T], size: int = 5000) -> Iterator[Sequence[T]]:
-    """Parts small enough for one statement's parameters."""
-    return (items[start : start + size] for start in range(0, len(items), size))
 
 
 class Database:
@@ -179,25 +169,6 @@ class Database:
 
 def advisory_key(job: Job, key: int = 0) -> Any:
     return sa.literal((_ADVISORY_NAMESPACE + job) << 32 | key % 2**32, sa.BigInteger)
-
-
-def insert_for(connection: sa.Connection, table: sa.Table) -> Any:
-    """An INSERT that offers ON CONFLICT."""
-    return (sqlite if connection.dialect.name == "sqlite" else postgresql).insert(table)
-
-
-_upserts: dict[tuple[str, sa.Table], Any] = {}
-
-
-def upsert(connection: sa.Connection, table: sa.Table, rows: Sequence[dict[str, Any]]) -> None:
-    """Writes whole rows, by primary key."""
-    key = connection.dialect.name, table
-    if key not in _upserts:
-        insert = insert_for(connection, table)
-        others = {column.name: insert.excluded[column.name] for column in table.c if not column.primary_key}
-        _upserts[key] = insert.on_conflict_do_update(index_elements=list(table.primary_key), set_=others)
-    if rows:
-        connection.execute(_upserts[key], rows)
 
 
 @contextmanager

@@ -7,8 +7,9 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from stepwatch.store.database import Database, insert_for
+from stepwatch.store.database import Database
 from stepwatch.store.schema import documents
+from stepwatch.store.statements import insert_for
 
 Document = dict[str, Any]
 

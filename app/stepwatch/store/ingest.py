@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
+import msgspec
 import numpy as np
 import sqlalchemy as sa
 
@@ -15,9 +16,9 @@ from stepwatch.contract.metrics import training_loss_name
 from stepwatch.data.run import Event
 from stepwatch.data.writes import GPU_ATTEMPT, Finish, Frame, GpuReport, GpuSighting, Report, Write, frames_of
 from stepwatch.store import inbox, schema
-from stepwatch.store.database import insert_for, upsert
 from stepwatch.store.progress import Progress
 from stepwatch.store.runs import create_run, lock_run, metric_names, was_deleted
+from stepwatch.store.statements import insert_for, plain_rows, upsert
 
 INBOX_LIMIT_BYTES = 48 * 2**20
 
@@ -28,9 +29,9 @@ KnownSeries = dict[tuple[int, float], FirstSteps]
 
 _UPDATE_RUN = schema.runs.update().where(schema.runs.c.key == sa.bindparam("run_key"))
 _CHANGING = [name for name in schema.runs.c.keys() if name not in ("key", "id", "created_at")]  # noqa: SIM118
-_GPUS_OF_NODE = sa.select(schema.gpus).where(
-    schema.gpus.c.run_key == sa.bindparam("run_key"), schema.gpus.c.node == sa.bindparam("node")
-)
+_GPUS_OF_NODE = sa.select(
+    *schema.gpus.c["identity", "slot", "index", "uuid", "name", "rank", "latest"]
+).where(schema.gpus.c.run_key == sa.bindparam("run_key"), schema.gpus.c.node == sa.bindparam("node"))
 
 
 @dataclass(frozen=True)
@@ -158,20 +159,23 @@ def _save_event(connection: sa.Connection, run_key: int, event: Event) -> None:
 def _place_gpus(connection: sa.Connection, run_key: int, report: GpuReport) -> list[Frame]:
     """Saves each GPU's latest reading, and returns the frames with the GPUs' slots as ranks."""
     key = {"run_key": run_key, "node": report.node}
-    stored = {row.identity: row for row in connection.execute(_GPUS_OF_NODE, key)}
+    stored = {identity: rest for identity, *rest in plain_rows(connection, _GPUS_OF_NODE, key)}
     rows, next_slot = [], None
     for gpu in report.gpus:
         identity = f"uuid {gpu.uuid}" if gpu.uuid else f"index {gpu.index}"
-        if (old := stored.get(identity)) is not None:
-            slot = old.slot
-            known = GpuSighting(old._mapping["index"], old.uuid, old.name, old.rank, json.loads(old.latest))
-            gpu = known.updated_by(gpu)
+        if identity in stored:
+            slot, index, uuid, name, rank, latest = stored[identity]
+            gpu = GpuSighting(index, uuid, name, rank, msgspec.json.decode(latest)).updated_by(gpu)
         else:
             if next_slot is None:
                 count = sa.select(sa.func.count()).where(schema.gpus.c.run_key == run_key)
                 next_slot = connection.execute(count).scalar_one()
             slot, next_slot = next_slot, next_slot + 1
-        rows.append(key | vars(gpu) | {"identity": identity, "slot": slot, "latest": json.dumps(gpu.latest)})
+        rows.append(
+            key
+            | vars(gpu)
+            | {"identity": identity, "slot": slot, "latest": msgspec.json.encode(gpu.latest).decode()}
+        )
     upsert(connection, schema.gpus, rows)
     slots = np.array([row["slot"] for row in rows])
     return [replace(frame, rank=slots[frame.rank]) for frame in report.frames]

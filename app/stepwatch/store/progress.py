@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from stepwatch.contract.metrics import END_STATUSES
 from stepwatch.data.writes import Finish, Report
 from stepwatch.store import schema
-from stepwatch.store.database import in_chunks, upsert
+from stepwatch.store.statements import in_chunks, plain_rows, upsert
 from stepwatch.store.status import stall_after
 
 Row = dict[str, Any]
@@ -115,8 +115,9 @@ class Progress:
             blank = dict.fromkeys(schema.attempts.c.keys()) | key | {"first_seen": self._now}
             self._attempts[number] = blank if stored is None else stored._asdict()
             for part in in_chunks(self._rank_numbers):
-                for row in self._connection.execute(_RANKS, key | {"ranks": part}).all():
-                    self._stored_ranks[number, row.rank] = dict(zip(_RANK_COLUMNS, row, strict=True))
+                for values in plain_rows(self._connection, _RANKS, key | {"ranks": part}):
+                    row = dict(zip(_RANK_COLUMNS, values, strict=True))
+                    self._stored_ranks[number, row["rank"]] = row
         return self._attempts[number]
 
     def _rank(self, attempt: int, number: int) -> Row:

@@ -12,9 +12,10 @@ from stepwatch.contract.errors import NoSuchRun
 from stepwatch.contract.metrics import training_loss_name
 from stepwatch.data.writes import GPU_ATTEMPT
 from stepwatch.store import schema
-from stepwatch.store.database import Database, insert_for, upsert
+from stepwatch.store.database import Database
 from stepwatch.store.documents import OF_A_RUN
 from stepwatch.store.schema import runs
+from stepwatch.store.statements import insert_for, upsert
 from stepwatch.store.status import stall_after
 
 DEFAULT_PROJECT = "default"

@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import sqlalchemy as sa
 
+from stepwatch.data.lazy import cached_property
 from stepwatch.data.points import Points
 from stepwatch.data.table import Ints, Table
 from stepwatch.store import schema, tiles
 from stepwatch.store.blobs import Damaged
 from stepwatch.store.cache import ARRAY_BYTES, Cache
-from stepwatch.store.database import in_chunks
 from stepwatch.store.inbox import Pending, unpack
+from stepwatch.store.statements import in_chunks, plain_rows
 
 _CACHED_INDEXES = 12
 
@@ -54,10 +55,8 @@ TILE_ROWS = sa.select(
 _TILES_OF_METRIC = TILE_ROWS.where(
     schema.series.c.run_key == sa.bindparam("run_key"), schema.series.c.name == sa.bindparam("name")
 )
-_INBOX_ROWS = (
-    sa.select(schema.inbox.c.id, schema.inbox.c.bytes)
-    .where(schema.inbox.c.run_key == sa.bindparam("run_key"))
-    .order_by(schema.inbox.c.id)
+_INBOX_ROWS = sa.select(schema.inbox.c.id, schema.inbox.c.bytes).where(
+    schema.inbox.c.run_key == sa.bindparam("run_key")
 )
 
 
@@ -84,9 +83,9 @@ class TileSource:
         self._tiles: dict[str, list[Tile]] = {}
         self._indexes: dict[int, tiles.Index] = {}
 
-    @functools.cached_property
+    @cached_property
     def pending(self) -> Pending:
-        rows = self._connection.execute(_INBOX_ROWS, {"run_key": self._run.key}).all()
+        rows = sorted(map(tuple, plain_rows(self._connection, _INBOX_ROWS, {"run_key": self._run.key})))
         # A merged row keeps an id but grows, and a restored database may use ids again.
         keys = {row_id: (self._run.created_at, row_id, size) for row_id, size in rows}
         frames = {row_id: self._cache.get(key) for row_id, key in keys.items()}
@@ -101,8 +100,8 @@ class TileSource:
 
     def tiles_of(self, name: str) -> list[Tile]:
         if name not in self._tiles:
-            rows = self._connection.execute(_TILES_OF_METRIC, {"run_key": self._run.key, "name": name})
-            self._tiles[name] = list(map(Tile._make, rows.all()))
+            rows = plain_rows(self._connection, _TILES_OF_METRIC, {"run_key": self._run.key, "name": name})
+            self._tiles[name] = list(map(Tile._make, rows))
         return self._tiles[name]
 
     def overviews(self, kind: type[Table], column: str, wanted: Sequence[Tile]) -> list[Ints | None]:

@@ -3,7 +3,6 @@
 import json
 from collections.abc import Sequence
 from dataclasses import fields
-from functools import cached_property
 from typing import Any
 
 import msgspec
@@ -13,11 +12,13 @@ from stepwatch.contract.config import RunConfig
 from stepwatch.contract.errors import NoSuchRun
 from stepwatch.contract.limits import MAX_STEP
 from stepwatch.contract.metrics import HOST_READINGS
+from stepwatch.data.lazy import cached_property
 from stepwatch.data.run import Attempt, Event, Gpu, Rank, RunFacts
 from stepwatch.data.writes import GPU_ATTEMPT
 from stepwatch.store import schema
 from stepwatch.store.cache import Cache
 from stepwatch.store.columns import StoredColumns
+from stepwatch.store.statements import plain_rows
 from stepwatch.store.status import STATUS
 from stepwatch.store.tile_source import Damage, TileSource
 
@@ -39,7 +40,7 @@ _NAMES = _of_run(schema.series, "name").where(schema.series.c.attempt != GPU_ATT
 _FIRST_STEPS = _of_run(schema.series, "attempt", "first_step").where(
     schema.series.c.name == sa.bindparam("name")
 )
-_RANKS = _of_run(schema.ranks, *_field_names(Rank)).order_by(schema.ranks.c.attempt, schema.ranks.c.rank)
+_RANKS = _of_run(schema.ranks, *_field_names(Rank))
 _GPUS = _of_run(schema.gpus, *_field_names(Gpu))
 _EVENTS = _of_run(schema.events, *_field_names(Event)).order_by(schema.events.c.id)
 
@@ -67,6 +68,9 @@ class RunView:
     def _rows(self, query: Any, **parameters: Any) -> Sequence[Any]:
         return self._connection.execute(query, {"run_key": self.key, **parameters}).all()
 
+    def _plain_rows(self, query: Any) -> Sequence[Any]:
+        return plain_rows(self._connection, query, {"run_key": self.key})
+
     @cached_property
     def settings(self) -> dict[str, Any]:
         """The fields that PUTs really sent."""
@@ -74,7 +78,7 @@ class RunView:
 
     @cached_property
     def metrics(self) -> frozenset[str]:
-        return frozenset(name for (name,) in self._rows(_NAMES))
+        return frozenset(name for (name,) in self._plain_rows(_NAMES))
 
     @cached_property
     def attempts(self) -> list[Attempt]:
@@ -144,13 +148,13 @@ class RunView:
 
     @cached_property
     def _ranks(self) -> list[Rank]:
-        return [Rank(*row) for row in self._rows(_RANKS)]
+        return [Rank(*row) for row in sorted(self._plain_rows(_RANKS), key=lambda row: row[:2])]
 
     @cached_property
     def _gpus(self) -> list[Gpu]:
         gpus = [
             Gpu(slot, node, index, uuid, name, rank, msgspec.json.decode(latest))
-            for slot, node, index, uuid, name, rank, latest in self._rows(_GPUS)
+            for slot, node, index, uuid, name, rank, latest in self._plain_rows(_GPUS)
         ]
         return sorted(gpus, key=lambda gpu: (gpu.node, gpu.index, gpu.slot))
 

@@ -4,7 +4,6 @@ import re
 import zlib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, fields
-from functools import cached_property
 from typing import Any
 from urllib.parse import urlencode
 
@@ -14,6 +13,7 @@ from stepwatch.analytics import Analytics, Diagnosis, Finding, RankRow, analyse,
 from stepwatch.analytics.units import throttle_reasons
 from stepwatch.analytics.view import DEFAULT_WINDOW
 from stepwatch.contract.metrics import LIVE_STATUSES
+from stepwatch.data.lazy import cached_property
 from stepwatch.data.run import Gpu
 from stepwatch.figures.canvas import SERIES
 from stepwatch.figures.gpus import READINGS

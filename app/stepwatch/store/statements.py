@@ -1,0 +1,60 @@
+"""Statements over many rows.
+
+Python's SQLite driver lets go of the GIL at every row, and on a busy server waits a millisecond to get it
+back. So on SQLite, many rows are read or written as one.
+"""
+
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, TypeVar
+
+import msgspec
+import sqlalchemy as sa
+from sqlalchemy.dialects import postgresql, sqlite
+
+T = TypeVar("T")
+
+_ROWS_PER_STATEMENT = 500
+
+
+def in_chunks(items: Sequence[T], size: int = 5000) -> Iterator[Sequence[T]]:
+    """Parts small enough for one statement's parameters."""
+    return (items[start : start + size] for start in range(0, len(items), size))
+
+
+def insert_for(connection: sa.Connection, table: sa.Table) -> Any:
+    """An INSERT that offers ON CONFLICT."""
+    return (sqlite if connection.dialect.name == "sqlite" else postgresql).insert(table)
+
+
+def upsert(connection: sa.Connection, table: sa.Table, rows: Sequence[Mapping[str, Any]]) -> None:
+    """Writes whole rows, by primary key."""
+    if connection.dialect.name == "sqlite":
+        names = table.c.keys()
+        columns, marks = ", ".join(f'"{name}"' for name in names), f"({','.join('?' * len(names))})"
+        for part in in_chunks(rows, _ROWS_PER_STATEMENT):
+            statement = (
+                f"INSERT OR REPLACE INTO {table.name} ({columns}) VALUES {','.join([marks] * len(part))}"
+            )
+            connection.exec_driver_sql(statement, tuple(row[name] for row in part for name in names))
+    elif rows:
+        connection.execute(_postgresql_upsert(table), rows)
+
+
+@functools.cache
+def _postgresql_upsert(table: sa.Table) -> Any:
+    insert = postgresql.insert(table)
+    others = {column.name: insert.excluded[column.name] for column in table.c if not column.primary_key}
+    return insert.on_conflict_do_update(index_elements=list(table.primary_key), set_=others)
+
+
+def plain_rows(connection: sa.Connection, query: Any, parameters: Mapping[str, Any]) -> Sequence[Any]:
+    """Rows in no promised order, of a query that is built once and has no blobs. Reals keep 15 digits."""
+    if connection.dialect.name != "sqlite":
+        return connection.execute(query, parameters).all()
+    return msgspec.json.decode(connection.execute(_as_one_row(query), parameters).scalar_one())
+
+
+@functools.cache
+def _as_one_row(query: Any) -> Any:
+    return sa.select(sa.func.json_group_array(sa.func.json_array(*query.subquery().c)))
