@@ -154,6 +154,7 @@ class Cluster:
         """Asks for unshared analytics, and notes how old the newest step on the chart is."""
         link, process = Link(self.server.port, self.statuses), psutil.Process(self.server.process.pid)
         async for _ in self.ticks(5, self.seconds // 5 - 2):
+            await self.timed("analytics, shared", link, f"{RUN}/analytics?fresh=false")
             await self.timed("analytics, computed afresh", link, f"{RUN}/analytics?window=201")
             (series,) = json.loads(await link.call(f"{RUN}/series?metric=loss&points=100000"))["series"]
             whole_steps = series["count"] / self.ranks  # On average over the ranks.

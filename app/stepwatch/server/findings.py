@@ -12,6 +12,7 @@ from stepwatch.server.services import Services
 from stepwatch.store import RunView
 from stepwatch.store.assessments import Alert
 
+FINDINGS_KEY = "findings"
 ALERTING_SEVERITIES = ("warning", "critical")
 ALERTING_ENDS = ("finished", "preempted", "failed")
 
@@ -68,7 +69,7 @@ def observe(
             diagnosed(stored.findings), subject, view.key, view.version, end, _is_history(view), stored
         )
 
-    return replace(services.memo.get(view, "findings", look, fresh), stored=stored)
+    return replace(services.memo.get(view, FINDINGS_KEY, look, fresh), stored=stored)
 
 
 def current_findings(services: Services, run_id: str, fresh: bool = True) -> Diagnosis:

@@ -4,7 +4,7 @@ import threading
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from stepwatch.contract.metrics import LIVE_STATUSES
@@ -15,7 +15,7 @@ T = TypeVar("T")
 MAX_ENTRIES = 128
 LIVE_SECONDS = 1  # Figures of a live run also depend on the clock.
 RELAXED_COST_FACTOR = 20
-RELAXED_MOST_SECONDS = 2.5
+RELAXED_MOST_SECONDS = 5
 
 
 @dataclass(frozen=True)
@@ -24,13 +24,13 @@ class _Result:
     version: int
     status: str
     as_of: float
-    cost: float
+    shared_for: float  # Seconds for which it serves a caller that does not ask for a fresh one.
 
     def serves(self, view: RunView, patience: float) -> bool:
         """With a `patience` of 0 only if it is current."""
         age = view.now - self.as_of
         current = self.version >= view.version and (view.status not in LIVE_STATUSES or age < LIVE_SECONDS)
-        recent = abs(age) < patience * min(RELAXED_MOST_SECONDS, RELAXED_COST_FACTOR * self.cost)
+        recent = abs(age) < patience * self.shared_for
         return self.status == view.status and (current or recent)
 
 
@@ -58,13 +58,19 @@ class Memo:
         patience = 0 if fresh else 1
         # Rather than wait for whoever is working out the next result, take the last one a little longer.
         if (result := entry.result) and result.serves(
-            view, 2 * patience if entry.lock.locked() else patience
+            view, 1.5 * patience if entry.lock.locked() else patience
         ):
             return result.value
         with entry.lock:
             if entry.result is None or not entry.result.serves(view, patience):
                 started = time.perf_counter()
-                entry.result = _Result(
-                    compute(), view.version, view.status, view.now, time.perf_counter() - started
-                )
+                value = compute()
+                shared_for = min(RELAXED_MOST_SECONDS, RELAXED_COST_FACTOR * (time.perf_counter() - started))
+                entry.result = _Result(value, view.version, view.status, view.now, shared_for)
             return entry.result.value
+
+    def prolong(self, view: RunView, key: Hashable, seconds: float) -> None:
+        """For a result that will be replaced within this time, so that no viewer need work it out."""
+        entry = self._entries.get((view.key, view.created_at, key))
+        if entry and (result := entry.result):
+            entry.result = replace(result, shared_for=max(seconds, result.shared_for))

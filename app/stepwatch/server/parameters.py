@@ -25,4 +25,4 @@ OneRank = Annotated[int | None, Query(ge=0, le=MAX_RANK, description="Only this 
 PointCount = Annotated[int, Query(ge=1, le=MAX_POINTS, description="At most this many buckets.")]
 Window = Annotated[int, Query(ge=1, le=MAX_WINDOW, description="The newest logged steps that count as now.")]
 AtStep = Annotated[int | None, Query(ge=0, le=MAX_STEP, description="As if nothing later had arrived.")]
-Fresh = Annotated[bool, Query(description="With `false`, a costly answer may be up to 5 seconds old.")]
+Fresh = Annotated[bool, Query(description="With `false`, a costly answer may be up to 12 seconds old.")]
