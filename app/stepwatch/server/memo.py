@@ -3,7 +3,8 @@
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
@@ -14,6 +15,8 @@ T = TypeVar("T")
 
 MAX_ENTRIES = 128
 LIVE_SECONDS = 1  # Figures of a live run also depend on the clock.
+COSTLY_SECONDS = 0.04
+LONGEST_WAIT_FOR_TURN = 3
 RELAXED_COST_FACTOR = 20
 RELAXED_MOST_SECONDS = 5
 
@@ -38,6 +41,7 @@ class _Result:
 class _Entry:
     lock: threading.Lock = field(default_factory=threading.Lock)
     result: _Result | None = None
+    costly: bool = False
 
 
 class Memo:
@@ -46,6 +50,7 @@ class Memo:
     def __init__(self) -> None:
         self._entries: OrderedDict[Hashable, _Entry] = OrderedDict()
         self._lock = threading.Lock()
+        self._costly_work = threading.RLock()
 
     def get(self, view: RunView, key: Hashable, compute: Callable[[], T], fresh: bool = True) -> T:
         """Unless `fresh`, a costly result may be a moment old. Callers of one key take turns."""
@@ -64,7 +69,10 @@ class Memo:
         with entry.lock:
             if entry.result is None or not entry.result.serves(view, patience):
                 started = time.perf_counter()
-                value = compute()
+                with self._turn(entry.costly):
+                    cpu = time.thread_time()
+                    value = compute()
+                    entry.costly = time.thread_time() - cpu > COSTLY_SECONDS
                 shared_for = min(RELAXED_MOST_SECONDS, RELAXED_COST_FACTOR * (time.perf_counter() - started))
                 entry.result = _Result(value, view.version, view.status, view.now, shared_for)
             return entry.result.value
@@ -74,3 +82,16 @@ class Memo:
         entry = self._entries.get((view.key, view.created_at, key))
         if entry and (result := entry.result):
             entry.result = replace(result, shared_for=max(seconds, result.shared_for))
+
+    @contextmanager
+    def _turn(self, costly: bool) -> Iterator[None]:
+        """Costly results take tens of megabytes each and gain nothing from threads, so they go one by one.
+
+        The wait is bounded, since one result may need another.
+        """
+        mine = costly and self._costly_work.acquire(timeout=LONGEST_WAIT_FOR_TURN)
+        try:
+            yield
+        finally:
+            if mine:
+                self._costly_work.release()
