@@ -1,7 +1,7 @@
 """Lists of JSON values to arrays: at once when they are plain numbers, else one by one."""
 
-import itertools
 import math
+import struct
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -15,18 +15,25 @@ from stepwatch.data.table import Floats, Ints
 # Names the field of the value at a position, for an error message.
 Field = Callable[[int], str]
 
-_NUMBERS = frozenset({float, int})
 _FEW = 8  # Up to here, a loop is cheaper than NumPy's calls.
 
 
 def step_column(values: Sequence[Any], field: Field) -> Ints:
+    many = _packed([values], len(values), "q") if len(values) > _FEW else None
+    if many is not None and many.min() > 1 and many.max() <= MAX_STEP:
+        return many
     if set(map(type, values)) == {int} and min(values) >= 0 and max(values) <= MAX_STEP:
         return np.array(values, np.int64)
     return np.array([check_integer(field(i), value) for i, value in enumerate(values)], np.int64)
 
 
 def time_column(values: Sequence[Any], field: Field) -> Floats:
-    if len(values) > _FEW and (seconds := _plain_numbers(values)) is not None and seconds.min() >= 0:
+    # Above 1, since true and false are no times.
+    if (
+        len(values) > _FEW
+        and (seconds := _packed([values], len(values), "d")) is not None
+        and seconds.min() > 1
+    ):
         if seconds.max() > MILLISECONDS_ABOVE:
             seconds = np.where(seconds > MILLISECONDS_ABOVE, seconds / 1000, seconds)
         if seconds.max() <= LATEST_TIME:
@@ -36,7 +43,7 @@ def time_column(values: Sequence[Any], field: Field) -> Floats:
 
 def value_column(values: Sequence[Any], field: Field) -> tuple[Floats, NDArray[np.bool_] | None]:
     """The numbers, and which positions they came from if some were null."""
-    if (numbers := _plain_numbers(values)) is not None:
+    if (numbers := _packed([values], len(values), "d")) is not None:
         return numbers, None
     numbers = np.array(
         [v if type(v) is float else parse_number(field(i), v) for i, v in enumerate(values) if v is not None],
@@ -46,15 +53,17 @@ def value_column(values: Sequence[Any], field: Field) -> tuple[Floats, NDArray[n
 
 
 def plain_matrix(columns: Collection[Sequence[Any]], length: int) -> Floats | None:
-    """A row for each column, if all of them hold nothing but numbers."""
-    numbers = _plain_numbers(list(itertools.chain.from_iterable(columns)))
+    """A row for each column, if all of them hold nothing but numbers and booleans."""
+    numbers = _packed(columns, length, "d")
     return None if numbers is None else numbers.reshape(len(columns), length)
 
 
-def _plain_numbers(values: Sequence[Any]) -> Floats | None:
-    if not values or not _NUMBERS.issuperset(map(type, values)):
+def _packed(columns: Collection[Sequence[Any]], length: int, code: str) -> NDArray[Any] | None:
+    """Through `struct`, which is several times faster than NumPy at this and never reads text as a number."""
+    if not columns or not length:
         return None
+    layout = f"{length}{code}"
     try:
-        return np.fromiter(values, np.float64, len(values))
-    except OverflowError:
+        return np.frombuffer(b"".join([struct.pack(layout, *column) for column in columns]), code)
+    except (struct.error, OverflowError):
         return None

@@ -23,8 +23,8 @@ from stepwatch.store.blobs import Damaged
 from stepwatch.store.cache import Cache
 from stepwatch.store.database import Database, Job
 from stepwatch.store.schema import runs
-from stepwatch.store.statements import in_chunks, insert_for
-from stepwatch.store.tile_source import TILE_ROWS, Tile, TileSource, fetch_blobs
+from stepwatch.store.statements import fetch_blobs, in_chunks, insert_for
+from stepwatch.store.tile_source import TILE_ROWS, Tile, TileSource
 
 log = logging.getLogger(__name__)
 

@@ -1,9 +1,11 @@
 """Connections and transactions, and all that differs between SQLite and PostgreSQL."""
 
 import functools
+import select
 import sqlite3
 import sys
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from enum import IntEnum
@@ -17,7 +19,8 @@ from stepwatch.contract.errors import DatabaseAway
 LOCK_WAIT_SECONDS = 30
 _POOL = {"pool_size": 8, "max_overflow": 24, "pool_timeout": 10}
 _ADVISORY_NAMESPACE = 0x5357_0000
-_AWAY = (sa.exc.OperationalError, sa.exc.InterfaceError, sa.exc.TimeoutError, sqlite3.OperationalError)
+_AWAY = (sa.exc.OperationalError, sa.exc.InterfaceError, sa.exc.TimeoutError)
+_TRUSTED_IDLE_SECONDS = 2
 
 
 class CannotOpen(Exception):
@@ -76,8 +79,11 @@ class Database:
         else:
             timeouts = {"connect_timeout": "5", "tcp_user_timeout": "30000"}
             url = self.url.update_query_dict({k: v for k, v in timeouts.items() if k not in self.url.query})
-            self.engine = sa.create_engine(url, pool_pre_ping=True, **_POOL)
+            self.engine = sa.create_engine(url, **_POOL)
+            sa.event.listen(self.engine, "checkout", self._check_alive)
+            sa.event.listen(self.engine, "checkin", _note_use)
             sa.event.listen(self.engine, "connect", _configure_postgresql)
+        self._driver: Any = self.engine.dialect.loaded_dbapi
         # SQLite polls a busy file with sleeps; threads of one process take turns faster on a lock.
         self._write_lock = threading.Lock() if self.path else nullcontext()
 
@@ -92,10 +98,27 @@ class Database:
         if "_claims_file" in vars(self):
             self._claims_file.close()
 
+    def _check_alive(self, connection: Any, record: Any, _: object) -> None:
+        """Pings a pooled connection, unless it was just in use and the server has not spoken or hung up."""
+        if (used_at := record.info.get("used_at")) is None:
+            return
+        try:
+            if time.monotonic() - used_at > _TRUSTED_IDLE_SECONDS or _has_news(connection.fileno()):
+                self.engine.dialect.do_ping(connection)
+        except self._driver.Error as error:
+            raise sa.exc.InvalidatePoolError from error
+
+    @contextmanager
+    def _translated(self) -> Iterator[None]:
+        try:
+            yield
+        except (*_AWAY, self._driver.OperationalError, self._driver.InterfaceError) as error:
+            raise DatabaseAway(f"The database is not available: {cause(error)}") from error
+
     @contextmanager
     def reading(self) -> Iterator[sa.Connection]:
         """One snapshot, however many statements."""
-        with _translated(), self.engine.connect() as connection:
+        with self._translated(), self.engine.connect() as connection:
             if self.path:
                 connection.exec_driver_sql("BEGIN")
             else:
@@ -105,7 +128,7 @@ class Database:
     @contextmanager
     def writing(self) -> Iterator[sa.Connection]:
         """One transaction, durable when the block ends."""
-        with _translated(), self._write_lock, self.engine.begin() as connection:
+        with self._translated(), self._write_lock, self.engine.begin() as connection:
             if self.path:
                 connection.exec_driver_sql("BEGIN IMMEDIATE")
             yield connection
@@ -113,7 +136,7 @@ class Database:
     @contextmanager
     def outside_transaction(self) -> Iterator[sqlite3.Connection]:
         """SQLite's own connection, for the pragmas that no transaction may hold."""
-        with _translated(), self._write_lock, self.engine.connect() as connection:
+        with self._translated(), self._write_lock, self.engine.connect() as connection:
             driver = connection.connection.driver_connection
             assert isinstance(driver, sqlite3.Connection)
             yield driver
@@ -135,7 +158,7 @@ class Database:
 
     @contextmanager
     def _claim_in_database(self, job: Job, key: int) -> Iterator[bool]:
-        with _translated(), self.engine.connect() as connection:
+        with self._translated(), self.engine.connect() as connection:
             yield bool(
                 connection.scalar(sa.select(sa.func.pg_try_advisory_xact_lock(advisory_key(job, key))))
             )
@@ -171,12 +194,17 @@ def advisory_key(job: Job, key: int = 0) -> Any:
     return sa.literal((_ADVISORY_NAMESPACE + job) << 32 | key % 2**32, sa.BigInteger)
 
 
-@contextmanager
-def _translated() -> Iterator[None]:
-    try:
-        yield
-    except _AWAY as error:
-        raise DatabaseAway(f"The database is not available: {cause(error)}") from error
+def _note_use(connection: Any, record: Any) -> None:
+    if connection is not None:
+        record.info["used_at"] = time.monotonic()
+
+
+def _has_news(socket: int) -> bool:
+    if sys.platform == "win32":
+        return True
+    poller = select.poll()
+    poller.register(socket, select.POLLIN)
+    return bool(poller.poll(0))
 
 
 def _configure_sqlite(connection: sqlite3.Connection, _: object) -> None:

@@ -35,7 +35,11 @@ def combine(arrivals: Iterable[Sequence[Frame]]) -> list[Frame]:
 
 
 def _joined(attempt: int, names: tuple[str, ...], parts: list[tuple[Frame, int]]) -> Frame:
-    order = np.concatenate([frame.order + offset for frame, offset in parts])
+    if len(parts) == 1:
+        frame, offset = parts[0]
+        return replace(frame, order=frame.order + offset)
+    offsets = np.repeat([offset for _, offset in parts], [len(frame.order) for frame, _ in parts])
+    order = np.concatenate([frame.order for frame, _ in parts]) + offsets
     step, time, rank, values = (
         np.concatenate([getattr(frame, column) for frame, _ in parts], axis=-1)
         for column in ("step", "time", "rank", "values")

@@ -4,7 +4,6 @@ import hashlib
 import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
-from typing import Any
 
 import msgspec
 import numpy as np
@@ -15,10 +14,11 @@ from stepwatch.contract.limits import MAX_METRICS_PER_RUN
 from stepwatch.contract.metrics import training_loss_name
 from stepwatch.data.run import Event
 from stepwatch.data.writes import GPU_ATTEMPT, Finish, Frame, GpuReport, GpuSighting, Report, Write, frames_of
-from stepwatch.store import inbox, schema
+from stepwatch.store import inbox, run_commit, schema
 from stepwatch.store.progress import Progress
+from stepwatch.store.run_state import HeldStates, RunState
 from stepwatch.store.runs import create_run, lock_run, metric_names, was_deleted
-from stepwatch.store.statements import insert_for, plain_rows, upsert
+from stepwatch.store.statements import Row, insert_for
 
 INBOX_LIMIT_BYTES = 48 * 2**20
 
@@ -27,18 +27,12 @@ INBOX_LIMIT_BYTES = 48 * 2**20
 FirstSteps = dict[tuple[str, int], int]
 KnownSeries = dict[tuple[int, float], FirstSteps]
 
-_UPDATE_RUN = schema.runs.update().where(schema.runs.c.key == sa.bindparam("run_key"))
-_CHANGING = [name for name in schema.runs.c.keys() if name not in ("key", "id", "created_at")]  # noqa: SIM118
-_GPUS_OF_NODE = sa.select(
-    *schema.gpus.c["identity", "slot", "index", "uuid", "name", "rank", "latest"]
-).where(schema.gpus.c.run_key == sa.bindparam("run_key"), schema.gpus.c.node == sa.bindparam("node"))
-
 
 @dataclass(frozen=True)
 class Outcome:
     refusals: list[Refusal | None]  # One for each request.
     learned: KnownSeries  # To add to the known series once the transaction has committed.
-    inbox_bytes: int = 0
+    saved: tuple[Row, RunState] | None = None  # To hold, likewise.
 
 
 def apply(
@@ -46,6 +40,7 @@ def apply(
     run_id: str,
     requests: Sequence[Sequence[Write]],
     known: KnownSeries,
+    held: HeldStates,
     now: float,
 ) -> Outcome:
     run = lock_run(connection, run_id)
@@ -61,20 +56,21 @@ def apply(
     if all(refusals):
         return Outcome(refusals, {})
     run = run or create_run(connection, run_id, now)
-    _store(connection, run, accepted, now)
+    state = held.take(run)
+    payload = _note(connection, run, state, accepted, now)
     _save_series(connection, run["key"], admission.first_steps)
     if admission.added_names:
         names = admission.names if exists else metric_names(connection, run["key"])
         run["loss_metric"] = training_loss_name(names or (), run["declared_loss_metric"])
     run |= {"last_seen": now, "updated_at": now, "version": run["version"] + 1}
-    connection.execute(_UPDATE_RUN, {"run_key": run["key"]} | {name: run[name] for name in _CHANGING})
-    return Outcome(refusals, {(run["key"], run["created_at"]): admission.first_steps}, run["inbox_bytes"])
+    run_commit.save(connection, run, state.take_changes(), payload)
+    return Outcome(refusals, {(run["key"], run["created_at"]): admission.first_steps}, (run, state))
 
 
 class _Admission:
     """Decides on each request before anything is written, and notes series that are new or start earlier."""
 
-    def __init__(self, connection: sa.Connection, run: dict[str, Any] | None, known: FirstSteps) -> None:
+    def __init__(self, connection: sa.Connection, run: Row | None, known: FirstSteps) -> None:
         self.first_steps: FirstSteps = {}
         self.names: set[str] | None = None if run else set()
         self.added_names = False
@@ -111,26 +107,29 @@ class _Admission:
         return None
 
 
-def _store(connection: sa.Connection, run: dict[str, Any], writes: Sequence[Write], now: float) -> None:
+def _note(
+    connection: sa.Connection, run: Row, state: RunState, writes: Sequence[Write], now: float
+) -> bytes | None:
+    """Changes `run` and `state`, saves events, and returns the inbox payload if there are values."""
     ranks = {write.rank for write in writes if isinstance(write, Report | Finish) and write.rank is not None}
-    progress = Progress(connection, run, now, sorted(ranks))
+    progress = Progress(connection, run, state, now, sorted(ranks))
     arrivals: list[Sequence[Frame]] = []
     for write in writes:
         if isinstance(write, Report):
             progress.report(write)
             arrivals.append(write.frames)
         elif isinstance(write, GpuReport):
-            arrivals.append(_place_gpus(connection, run["key"], write))
+            arrivals.append(_place_gpus(connection, state, write))
         elif isinstance(write, Event):
             _save_event(connection, run["key"], write)
         else:
             progress.finish(write)
-    progress.save()
-    if frames := inbox.combine(arrivals):
-        payload = inbox.pack(frames)
-        row = {"run_key": run["key"], "bytes": len(payload), "damaged": False, "payload": payload}
-        connection.execute(schema.inbox.insert(), row)
-        run |= {"inbox_rows": run["inbox_rows"] + 1, "inbox_bytes": run["inbox_bytes"] + len(payload)}
+    progress.settle()
+    if not (frames := inbox.combine(arrivals)):
+        return None
+    payload = inbox.pack(frames)
+    run |= {"inbox_rows": run["inbox_rows"] + 1, "inbox_bytes": run["inbox_bytes"] + len(payload)}
+    return payload
 
 
 def _save_series(connection: sa.Connection, run_key: int, first_steps: FirstSteps) -> None:
@@ -156,26 +155,14 @@ def _save_event(connection: sa.Connection, run_key: int, event: Event) -> None:
     connection.execute(insert_for(connection, schema.events).on_conflict_do_nothing(), row)
 
 
-def _place_gpus(connection: sa.Connection, run_key: int, report: GpuReport) -> list[Frame]:
-    """Saves each GPU's latest reading, and returns the frames with the GPUs' slots as ranks."""
-    key = {"run_key": run_key, "node": report.node}
-    stored = {identity: rest for identity, *rest in plain_rows(connection, _GPUS_OF_NODE, key)}
-    rows, next_slot = [], None
+def _place_gpus(connection: sa.Connection, state: RunState, report: GpuReport) -> list[Frame]:
+    """Notes each GPU's latest reading, and returns the frames with the GPUs' slots as ranks."""
+    slots = []
     for gpu in report.gpus:
-        identity = f"uuid {gpu.uuid}" if gpu.uuid else f"index {gpu.index}"
-        if identity in stored:
-            slot, index, uuid, name, rank, latest = stored[identity]
-            gpu = GpuSighting(index, uuid, name, rank, msgspec.json.decode(latest)).updated_by(gpu)
-        else:
-            if next_slot is None:
-                count = sa.select(sa.func.count()).where(schema.gpus.c.run_key == run_key)
-                next_slot = connection.execute(count).scalar_one()
-            slot, next_slot = next_slot, next_slot + 1
-        rows.append(
-            key
-            | vars(gpu)
-            | {"identity": identity, "slot": slot, "latest": msgspec.json.encode(gpu.latest).decode()}
-        )
-    upsert(connection, schema.gpus, rows)
-    slots = np.array([row["slot"] for row in rows])
-    return [replace(frame, rank=slots[frame.rank]) for frame in report.frames]
+        row = state.gpu(connection, report.node, f"uuid {gpu.uuid}" if gpu.uuid else f"index {gpu.index}")
+        if row["latest"] is not None:
+            latest = msgspec.json.decode(row["latest"])
+            gpu = GpuSighting(row["index"], row["uuid"], row["name"], row["rank"], latest).updated_by(gpu)
+        row |= vars(gpu) | {"latest": msgspec.json.encode(gpu.latest).decode()}
+        slots.append(row["slot"])
+    return [replace(frame, rank=np.array(slots)[frame.rank]) for frame in report.frames]

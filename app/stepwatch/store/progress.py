@@ -11,34 +11,21 @@ from numpy.typing import NDArray
 
 from stepwatch.contract.metrics import END_STATUSES
 from stepwatch.data.writes import Finish, Report
-from stepwatch.store import schema
-from stepwatch.store.statements import in_chunks, plain_rows, upsert
+from stepwatch.store.run_state import RunState
+from stepwatch.store.statements import Row
 from stepwatch.store.status import stall_after
-
-Row = dict[str, Any]
 
 _FEW = 32  # Up to here, a loop is cheaper than NumPy's calls.
 
-_ATTEMPT = sa.select(schema.attempts).where(
-    schema.attempts.c.run_key == sa.bindparam("run_key"), schema.attempts.c.attempt == sa.bindparam("attempt")
-)
-_RANK_COLUMNS = schema.ranks.c.keys()
-_RANKS = sa.select(schema.ranks).where(
-    schema.ranks.c.run_key == sa.bindparam("run_key"),
-    schema.ranks.c.attempt == sa.bindparam("attempt"),
-    schema.ranks.c.rank.in_(sa.bindparam("ranks", expanding=True)),
-)
-
 
 class Progress:
-    """Changes `run`, the run's locked row, in place. `save` writes the attempts and ranks."""
+    """Changes `run`, the run's locked row, and the rows of `state` in place."""
 
-    def __init__(self, connection: sa.Connection, run: Row, now: float, ranks: Sequence[int]) -> None:
-        self._connection, self._run, self._now = connection, run, now
+    def __init__(
+        self, connection: sa.Connection, run: Row, state: RunState, now: float, ranks: Sequence[int]
+    ) -> None:
+        self._connection, self._run, self._state, self._now = connection, run, state, now
         self._rank_numbers = ranks
-        self._attempts: dict[int, Row] = {}
-        self._stored_ranks: dict[tuple[int, int], Row] = {}
-        self._ranks: dict[tuple[int, int], Row] = {}
 
     def report(self, report: Report) -> None:
         attempt = self._attempt(report.attempt)
@@ -72,11 +59,9 @@ class Progress:
         if attempt["attempt"] == self._run["attempt"]:
             self._run["ended"] = attempt["status"]
 
-    def save(self) -> None:
+    def settle(self) -> None:
         run = self._run
         run["stall_after"] = stall_after(run["declared_stall_after"], run["stepping"], run["longest_pause"])
-        upsert(self._connection, schema.attempts, list(self._attempts.values()))
-        upsert(self._connection, schema.ranks, list(self._ranks.values()))
 
     def _steps(self, report: Report, attempt: Row, rank: Row) -> bool:
         """Whether the rank has moved on. A retry of its last batch, or more values for that step, has not."""
@@ -109,25 +94,12 @@ class Progress:
         number = (run["attempt"] or 0) if number is None else number
         if run["attempt"] is None or number > run["attempt"]:
             run |= {"attempt": number, "ended": None, "stepping": False, "step_seen": self._now}
-        if number not in self._attempts:
-            key = {"run_key": run["key"], "attempt": number}
-            stored = self._connection.execute(_ATTEMPT, key).first()
-            blank = dict.fromkeys(schema.attempts.c.keys()) | key | {"first_seen": self._now}
-            self._attempts[number] = blank if stored is None else stored._asdict()
-            for part in in_chunks(self._rank_numbers):
-                for values in plain_rows(self._connection, _RANKS, key | {"ranks": part}):
-                    row = dict(zip(_RANK_COLUMNS, values, strict=True))
-                    self._stored_ranks[number, row["rank"]] = row
-        return self._attempts[number]
+        return self._state.attempt(self._connection, number, self._rank_numbers, self._now)
 
     def _rank(self, attempt: int, number: int) -> Row:
-        if (attempt, number) not in self._ranks:
-            self._ranks[attempt, number] = self._stored_ranks.get((attempt, number)) or {
-                **dict.fromkeys(_RANK_COLUMNS),
-                **{"run_key": self._run["key"], "attempt": attempt, "rank": number},
-            }
-        self._ranks[attempt, number]["last_seen"] = self._now
-        return self._ranks[attempt, number]
+        rank = self._state.rank(attempt, number)
+        rank["last_seen"] = self._now
+        return rank
 
 
 def _extent(columns: list[NDArray[Any]]) -> tuple[Any, Any, Any] | None:

@@ -13,6 +13,7 @@ import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql, sqlite
 
 T = TypeVar("T")
+Row = dict[str, Any]
 
 _ROWS_PER_STATEMENT = 500
 
@@ -20,6 +21,25 @@ _ROWS_PER_STATEMENT = 500
 def in_chunks(items: Sequence[T], size: int = 5000) -> Iterator[Sequence[T]]:
     """Parts small enough for one statement's parameters."""
     return (items[start : start + size] for start in range(0, len(items), size))
+
+
+def driver_rows(connection: sa.Connection, statement: str, parameters: Sequence[Any]) -> Sequence[Any]:
+    """Straight through the driver, for the busiest statements. PostgreSQL then sends blobs as they are."""
+    driver: Any = connection.connection.driver_connection
+    if connection.dialect.name == "sqlite":
+        return driver.execute(statement, parameters).fetchall()
+    cursor = driver.execute(statement, parameters, binary=True)
+    return cursor.fetchall() if cursor.pgresult.nfields else []
+
+
+def fetch_blobs(
+    connection: sa.Connection, table: sa.Table, column: str, ids: Sequence[int]
+) -> dict[int, Any]:
+    if not ids:
+        return {}
+    among = "IN (SELECT value FROM json_each(?))" if connection.dialect.name == "sqlite" else "= ANY(%s)"
+    wanted = msgspec.json.encode(ids).decode() if connection.dialect.name == "sqlite" else list(ids)
+    return dict(driver_rows(connection, f"SELECT id, {column} FROM {table.name} WHERE id {among}", [wanted]))
 
 
 def insert_for(connection: sa.Connection, table: sa.Table) -> Any:
@@ -36,7 +56,7 @@ def upsert(connection: sa.Connection, table: sa.Table, rows: Sequence[Mapping[st
             statement = (
                 f"INSERT OR REPLACE INTO {table.name} ({columns}) VALUES {','.join([marks] * len(part))}"
             )
-            connection.exec_driver_sql(statement, tuple(row[name] for row in part for name in names))
+            driver_rows(connection, statement, [row[name] for row in part for name in names])
     elif rows:
         connection.execute(_postgresql_upsert(table), rows)
 

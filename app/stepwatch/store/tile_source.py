@@ -1,6 +1,5 @@
 """Fetches one run's tiles and inbox rows within one snapshot, and notes what is damaged."""
 
-import functools
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -16,7 +15,7 @@ from stepwatch.store import schema, tiles
 from stepwatch.store.blobs import Damaged
 from stepwatch.store.cache import ARRAY_BYTES, Cache
 from stepwatch.store.inbox import Pending, unpack
-from stepwatch.store.statements import in_chunks, plain_rows
+from stepwatch.store.statements import fetch_blobs, plain_rows
 
 _CACHED_INDEXES = 12
 
@@ -58,20 +57,6 @@ _TILES_OF_METRIC = TILE_ROWS.where(
 _INBOX_ROWS = sa.select(schema.inbox.c.id, schema.inbox.c.bytes).where(
     schema.inbox.c.run_key == sa.bindparam("run_key")
 )
-
-
-@functools.cache
-def _blob_query(table: sa.Table, column: str) -> Any:
-    return sa.select(table.c.id, table.c[column]).where(table.c.id.in_(sa.bindparam("ids", expanding=True)))
-
-
-def fetch_blobs(
-    connection: sa.Connection, table: sa.Table, column: str, ids: Sequence[int]
-) -> dict[int, Any]:
-    query = _blob_query(table, column)
-    return {
-        key: blob for part in in_chunks(ids) for key, blob in connection.execute(query, {"ids": part}).all()
-    }
 
 
 class TileSource:

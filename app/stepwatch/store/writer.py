@@ -12,6 +12,7 @@ from stepwatch.contract.errors import Busy, DatabaseAway
 from stepwatch.data.writes import Report, Write, value_count
 from stepwatch.store import ingest
 from stepwatch.store.database import Database
+from stepwatch.store.run_state import HeldStates
 
 MAX_QUEUED_VALUES = 4_000_000
 REQUEST_WEIGHT = 200  # In values: what a request costs besides its own.
@@ -74,6 +75,7 @@ class Writer:
         self._queued_values = 0
         self._closed = False
         self._known: ingest.KnownSeries = {}
+        self._held = HeldStates()
         self._thread = threading.Thread(target=self._work, name="stepwatch-writer", daemon=True)
         self._thread.start()
 
@@ -121,7 +123,7 @@ class Writer:
                 now = round(time.time(), 3)
                 outcomes = {  # Sorted, so that two servers lock runs in the same order.
                     run_id: ingest.apply(
-                        connection, run_id, [r.writes for r in by_run[run_id]], self._known, now
+                        connection, run_id, [r.writes for r in by_run[run_id]], self._known, self._held, now
                     )
                     for run_id in sorted(by_run)
                 }
@@ -135,7 +137,10 @@ class Writer:
             return
         for run_id, outcome in outcomes.items():
             self._learn(outcome.learned)
-            self._on_commit(outcome.inbox_bytes)
+            if outcome.saved:
+                run, state = outcome.saved
+                self._held.keep(run, state)
+                self._on_commit(run["inbox_bytes"])
             for request, refusal in zip(by_run[run_id], outcome.refusals, strict=True):
                 if refusal is None:
                     request.done.set_result(None)
