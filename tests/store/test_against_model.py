@@ -45,7 +45,7 @@ batches = st.fixed_dictionaries(
 )
 bodies = st.lists(batches, min_size=1, max_size=3)
 operations = st.lists(
-    st.one_of(bodies, bodies, st.sampled_from(["flush", "flush", "merge", "retry"])), max_size=16
+    st.one_of(bodies, bodies, st.sampled_from(["flush", "flush", "merge", "retry", "read"])), max_size=16
 )
 queries = st.tuples(steps, steps, st.sampled_from([None, None, 0, 1]), st.integers(1, 30), st.integers(0, 7))
 
@@ -170,6 +170,9 @@ def test_reads_match_the_model(any_database, monkeypatch):
             for operation in operations:
                 if operation in ("flush", "merge"):
                     compact(run_id, operation == "flush")
+                elif operation == "read":  # Leaves summaries in the cache, for later writes to outdate.
+                    with store.read(run_id) as view:
+                        check_reads(view, model, "step_time", query)
                 else:
                     sent.append(sent[len(sent) // 2] if operation == "retry" else operation)
                     write(store, run_id, sent[-1])

@@ -6,19 +6,10 @@ import sqlalchemy as sa
 
 from stepwatch.store import Store, compactor, schema
 from stepwatch.store.tile_source import Damage
-from tests.support.store import write_columns
+from tests.support.store import flip_a_bit, write_columns
 
 STEPS = 100_000
 SECOND_TILE = 65_536
-
-
-def flip_a_bit(store, table, column):
-    """In the oldest row."""
-    with store.database.writing() as connection:
-        row_id, blob = connection.execute(sa.select(table.c.id, table.c[column]).order_by(table.c.id)).first()
-        flipped = bytearray(blob)
-        flipped[len(blob) // 2] ^= 1
-        connection.execute(table.update().where(table.c.id == row_id).values({column: bytes(flipped)}))
 
 
 @pytest.fixture

@@ -7,8 +7,8 @@ import numpy as np
 from stepwatch.analytics.stats import amounts, figure, mean, row_maxima, row_means, row_minima
 from stepwatch.analytics.view import RunView, shared
 from stepwatch.contract.limits import MAX_STEP
-from stepwatch.data.buckets import RankBuckets
-from stepwatch.data.table import Floats, Ints
+from stepwatch.data.buckets import Buckets, RankBuckets
+from stepwatch.data.table import Floats, Ints, group_starts
 
 GPU_COLUMNS = 64
 _MOST_EXACT_READINGS = 50_000
@@ -32,11 +32,21 @@ def _last_ms(view: RunView) -> int:
 
 
 @shared
+def _across_gpus(view: RunView, field: str) -> Buckets:
+    if not view.gpus:
+        return Buckets.empty()
+    return view.reader.gpu_readings.buckets(field, GPU_COLUMNS, 0, _last_ms(view))[0]
+
+
+def gpu_extremes(view: RunView, field: str) -> tuple[float, float]:
+    """The lowest and highest reading of any GPU, or NaN. Far cheaper than a grid, so look here first."""
+    rows = _across_gpus(view, field)
+    return float(row_minima(rows.min)), float(row_maxima(rows.max))
+
+
 def gpu_span(view: RunView, field: str) -> tuple[int, int, int]:
     """First and last reading in Unix milliseconds, and their number."""
-    if not view.gpus:
-        return 0, 0, 0
-    rows, _ = view.reader.gpu_readings.buckets(field, GPU_COLUMNS, 0, _last_ms(view))
+    rows = _across_gpus(view, field)
     return (
         (int(rows.first_step[0]), int(rows.last_step[-1]), int(rows.count.sum())) if len(rows) else (0, 0, 0)
     )
@@ -50,13 +60,15 @@ def gpu_grid(view: RunView, field: str, first_ms: int, last_ms: int) -> GpuGrid:
         rows = view.reader.gpu_readings.rank_buckets(
             field, level, max(first_ms, 0), min(last_ms, _last_ms(view))
         )
-    starts, places = np.unique(rows.first_step, return_inverse=True)
-    columns = _columns(view, rows.rank)
+    firsts, width = group_starts(rows.first_step), len(view.gpus)
+    starts = rows.first_step[firsts]
+    places = np.repeat(np.arange(len(starts)) * width, np.diff(firsts, append=len(rows)))
+    places += _columns(view, rows.rank)
 
     def matrix(values: Floats | Ints) -> Floats:
-        cells = np.full((len(starts), len(view.gpus)), np.nan)
-        cells[places, columns] = values
-        return cells
+        cells = np.full(len(starts) * width, np.nan)
+        cells[places] = values
+        return cells.reshape(len(starts), width)
 
     return GpuGrid(
         starts / 1000, 2**level / 1000, matrix(rows.finite), *map(matrix, (rows.mean, rows.min, rows.max))
@@ -65,8 +77,9 @@ def gpu_grid(view: RunView, field: str, first_ms: int, last_ms: int) -> GpuGrid:
 
 def _columns(view: RunView, slots: Ints) -> Ints:
     known = np.array([gpu.slot for gpu in view.gpus], np.int64)
-    order = np.argsort(known)
-    return order[np.searchsorted(known[order], slots)]
+    columns = np.zeros(known.max(initial=-1) + 1, np.int64)
+    columns[known] = np.arange(len(known))
+    return columns[slots]
 
 
 def whole_run_grid(view: RunView, field: str) -> GpuGrid:

@@ -1,6 +1,7 @@
 """Small robust statistics. NaN marks a missing value, and no function here warns about one."""
 
 import math
+import sys
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,12 +37,19 @@ def product(one: float | None, other: float | None) -> float | None:
 
 def durations(values: Floats) -> Floats:
     """Seconds, with NaN for what cannot be a duration."""
-    return np.where((values >= 0) & (values <= LONGEST_DURATION), values, np.nan)
+    return _within(values, LONGEST_DURATION)
 
 
 def amounts(values: Floats) -> Floats:
     """Counts of samples, tokens or bytes, with NaN for what cannot be one."""
-    return np.where((values >= 0) & (values < np.inf), values, np.nan)
+    return _within(values, sys.float_info.max)
+
+
+def _within(values: Floats, most: float) -> Floats:
+    """A read-only view, and no copy, if all of it is from 0 to `most`."""
+    if values.size and values.min() >= 0 and values.max() <= most:
+        return np.broadcast_to(values, values.shape)
+    return np.where((values >= 0) & (values <= most), values, np.nan)
 
 
 def mean(values: Floats, weights: NDArray[Any] | None = None) -> float:

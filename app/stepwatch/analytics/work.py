@@ -1,7 +1,6 @@
 """Each rank's timings as matrices of steps by rank. Work time is step time less the waits for other ranks."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -47,30 +46,30 @@ def work_time(view: RunView, of: Callable[[str], Floats]) -> Floats:
     return np.sum([of(phase) for phase in WORK_PHASES if view.has(phase)], axis=0)
 
 
-@dataclass(frozen=True)
-class Cells:
-    """One metric in rows (steps, or buckets of steps) and ranks. NaN where nothing was logged."""
-
-    mean: Floats
-    min: Floats
-    max: Floats
-    count: Floats
-
-
 class Grid:
-    """Timings from one step to another: step for step at level 0, else in buckets. Reads when first asked."""
+    """Timings from one step to another: step for step at level 0, else in buckets. Reads when first asked.
+
+    A matrix has a row for each step or bucket and a column for each rank, with NaN where nothing was logged.
+    """
 
     def __init__(self, view: RunView, first_step: int, last_step: int, level: int = 0) -> None:
         self.view, self.level = view, level
         self.first_step, self.last_step = max(first_step, 0), min(last_step, view.last_step)
-        self._cells: dict[str, Cells] = {}
+        self._means: dict[str, Floats] = {}
+        self._extremes: dict[str, tuple[Floats, Floats, Ints | None]] = {}
         source = timing_source(view) or ""
-        rows = self._source = self._read(source)
-        starts = group_starts(rows.first_step, rows.attempt)
+        rows = self._read(source)
+        starts, columns = group_starts(rows.first_step, rows.attempt), Groups.of(rows.rank)
         self.attempt: Ints = rows.attempt[starts]
         self.bucket: Ints = rows.first_step[starts]
-        self.ranks: Ints = Groups.of(rows.rank).keys
-        self._cells[source] = self._arrange(rows)
+        self.ranks: Ints = columns.keys
+        self._keys = rows.first_step, rows.rank, rows.attempt
+        self._places: Ints | None = None  # Of the source's rows in a flat matrix, unless they fill it.
+        if len(rows) != len(self) * len(self.ranks):
+            offsets = np.arange(len(self)) * len(self.ranks)
+            self._places = np.repeat(offsets, np.diff(starts, append=len(rows))) + columns.index
+        self._counts = rows.finite
+        self._arrange(source, rows)
 
     def __len__(self) -> int:
         return len(self.bucket)
@@ -85,47 +84,54 @@ class Grid:
         ones = np.broadcast_to(np.int64(1), len(points))
         return RankBuckets(points.attempt, points.step, points.rank, ones, ones, *[points.value] * 3)
 
-    def _arrange(self, rows: RankBuckets) -> Cells:
-        shape, source = (len(self), len(self.ranks)), self._source
-        full = len(rows) == len(source) == shape[0] * shape[1]
-        if (
-            full
-            and np.array_equal(rows.rank, source.rank)
-            and np.array_equal(rows.first_step, source.first_step)
-        ):
-            means = durations(rows.mean).reshape(shape)
-            lows, highs = (
-                durations(ends).reshape(shape) if self.level else means for ends in (rows.min, rows.max)
-            )
-            return Cells(means, lows, highs, rows.finite.reshape(shape).astype(float))
-        cells = np.full((4, *shape), np.nan)
-        if len(rows) and cells.size:
-            starts = group_starts(rows.first_step, rows.attempt)
-            known = {
-                key: row
-                for row, key in enumerate(zip(self.bucket.tolist(), self.attempt.tolist(), strict=True))
-            }
-            keys = zip(rows.first_step[starts].tolist(), rows.attempt[starts].tolist(), strict=True)
-            row = np.repeat([known.get(key, -1) for key in keys], np.diff(starts, append=len(rows)))
-            column = np.minimum(np.searchsorted(self.ranks, rows.rank), shape[1] - 1)
-            fits = (row >= 0) & (self.ranks[column] == rows.rank)
-            for matrix, values in zip(
-                cells, (*map(durations, (rows.mean, rows.min, rows.max)), rows.finite), strict=True
-            ):
-                matrix[row[fits], column[fits]] = values[fits]
-        return Cells(*cells)
+    def _arrange(self, metric: str, rows: RankBuckets) -> None:
+        pairs = zip((rows.first_step, rows.rank, rows.attempt), self._keys, strict=True)
+        places = self._places
+        if not all(one is other or np.array_equal(one, other) for one, other in pairs):
+            rows, places = self._placed(rows)
+        self._means[metric] = self._matrix(durations(rows.mean), places)
+        self._extremes[metric] = rows.min, rows.max, places
 
-    def cells(self, metric: str) -> Cells:
-        if metric not in self._cells:
-            self._cells[metric] = self._arrange(self._read(metric))
-        return self._cells[metric]
+    def _placed(self, rows: RankBuckets) -> tuple[RankBuckets, Ints]:
+        """Those that have a cell, of a metric that is not logged together with the source."""
+        if not len(rows) or not len(self):
+            return RankBuckets.empty(), np.empty(0, np.int64)
+        starts = group_starts(rows.first_step, rows.attempt)
+        known = {
+            key: at for at, key in enumerate(zip(self.bucket.tolist(), self.attempt.tolist(), strict=True))
+        }
+        keys = zip(rows.first_step[starts].tolist(), rows.attempt[starts].tolist(), strict=True)
+        row = np.repeat([known.get(key, -1) for key in keys], np.diff(starts, append=len(rows)))
+        own = Groups.of(rows.rank)
+        column = np.minimum(np.searchsorted(self.ranks, own.keys), len(self.ranks) - 1)[own.index]
+        fits = (row >= 0) & (self.ranks[column] == rows.rank)
+        places = row * len(self.ranks) + column
+        return (rows, places) if fits.all() else (rows[fits], places[fits])
+
+    def _matrix(self, values: Floats, places: Ints | None) -> Floats:
+        shape = len(self), len(self.ranks)
+        if places is None:
+            return values.reshape(shape)
+        cells = np.full(shape[0] * shape[1], np.nan)
+        cells[places] = values
+        return cells.reshape(shape)
 
     def of(self, metric: str) -> Floats:
-        return self.cells(metric).mean
+        if metric not in self._means:
+            self._arrange(metric, self._read(metric))
+        return self._means[metric]
+
+    def lowest(self, metric: str) -> Floats:
+        means, (lows, _, places) = self.of(metric), self._extremes[metric]
+        return self._matrix(durations(lows), places) if self.level else means
+
+    def highest(self, metric: str) -> Floats:
+        means, (_, highs, places) = self.of(metric), self._extremes[metric]
+        return self._matrix(durations(highs), places) if self.level else means
 
     @cached_property
     def count(self) -> Floats:
-        return self.cells(timing_source(self.view) or "").count
+        return self._matrix(self._counts.astype(float), self._places)
 
     @cached_property
     def work(self) -> Floats:
@@ -142,7 +148,7 @@ class Grid:
     @cached_property
     def least_wait(self) -> Floats:
         """In each row, the shortest wait of any rank and step: what the exchange itself takes."""
-        return row_minima(total_wait(self.view, lambda metric: self.cells(metric).min, self.work))
+        return row_minima(total_wait(self.view, self.lowest, self.work))
 
     @property
     def first_steps(self) -> Ints:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from stepwatch.data.grouping import Adjacent, Grouping, group_by
 from stepwatch.data.points import Points
 from stepwatch.data.table import Floats, Ints, Table, group_ends, group_starts, sort_order
 
@@ -48,7 +49,7 @@ class Buckets(Table):
         first_steps = group_starts(points.step[step_starts] >> level, points.attempt[step_starts])
         step_ends = group_ends(first_steps, len(step_starts))
         starts, lasts = step_starts[first_steps], step_starts[step_ends - 1]
-        statistics = _statistics(points.value, starts)
+        statistics = _statistics(points.value, Adjacent(starts, len(points)))
         first_non_finite = np.full(len(starts), NO_STEP)
         if (statistics["finite"] < statistics["count"]).any():
             marks = np.where(np.isfinite(points.value), NO_STEP, points.step)
@@ -80,7 +81,7 @@ class Buckets(Table):
             last_time=rows.last_time[lasts],
             steps=np.add.reduceat(rows.steps, starts),
             first_non_finite=np.minimum.reduceat(rows.first_non_finite, starts),
-            **_combined(rows, starts),
+            **_combined(rows, Adjacent(starts, len(rows))),
         )
 
     def across_attempts(self, level: int) -> "Buckets":
@@ -107,22 +108,14 @@ class RankBuckets(Table):
     def of(cls, points: Points, level: int) -> "RankBuckets":
         if not len(points):
             return cls.empty()
-        order = sort_order(points.step >> level, points.attempt, points.rank)
-        points = points if order is None else points[order]
-        starts = group_starts(points.step >> level, points.attempt, points.rank)
-        first_step = points.step[starts] >> level << level
-        return cls(
-            points.attempt[starts], first_step, points.rank[starts], **_statistics(points.value, starts)
-        )
+        groups, (bucket, attempt, rank) = group_by(points.step >> level, points.attempt, points.rank)
+        return cls(attempt, bucket << level, rank, **_statistics(points.value, groups))
 
     def coarsened(self, level: int) -> "RankBuckets":
         if not len(self):
             return self
-        order = sort_order(self.first_step >> level, self.attempt, self.rank)
-        rows = self if order is None else self[order]
-        starts = group_starts(rows.first_step >> level, rows.attempt, rows.rank)
-        first_step = rows.first_step[starts] >> level << level
-        return RankBuckets(rows.attempt[starts], first_step, rows.rank[starts], **_combined(rows, starts))
+        groups, (bucket, attempt, rank) = group_by(self.first_step >> level, self.attempt, self.rank)
+        return RankBuckets(attempt, bucket << level, rank, **_combined(self, groups))
 
 
 def fitting_level(steps: Ints, most: int, lowest: int = 0) -> int:
@@ -139,34 +132,34 @@ def fitting_level(steps: Ints, most: int, lowest: int = 0) -> int:
 Statistics = dict[str, Any]  # The columns from `count` to `max`.
 
 
-def _statistics(values: Floats, starts: Ints) -> Statistics:
-    count = group_ends(starts, len(values)) - starts
+def _statistics(values: Floats, groups: Grouping) -> Statistics:
+    count = groups.sizes()
     is_finite = np.isfinite(values)
     if is_finite.all():
-        return {"count": count} | _of_finite(values, values, values, None, count, starts)
+        return {"count": count} | _of_finite(values, values, values, None, count, groups)
     values = np.where(is_finite, values, np.nan)
     weights = is_finite.astype(np.int64)
-    finite = np.add.reduceat(weights, starts)
-    return {"count": count} | _of_finite(values, values, values, weights, finite, starts)
+    finite = groups.reduce(np.add, weights)
+    return {"count": count} | _of_finite(values, values, values, weights, finite, groups)
 
 
-def _combined(rows: Buckets | RankBuckets, starts: Ints) -> Statistics:
-    finite = np.add.reduceat(rows.finite, starts)
-    figures = _of_finite(rows.mean, rows.min, rows.max, rows.finite, finite, starts)
-    return {"count": np.add.reduceat(rows.count, starts)} | figures
+def _combined(rows: Buckets | RankBuckets, groups: Grouping) -> Statistics:
+    finite = groups.reduce(np.add, rows.finite)
+    figures = _of_finite(rows.mean, rows.min, rows.max, rows.finite, finite, groups)
+    return {"count": groups.reduce(np.add, rows.count)} | figures
 
 
 def _of_finite(
-    means: Floats, lows: Floats, highs: Floats, weights: Ints | None, totals: Ints, starts: Ints
+    means: Floats, lows: Floats, highs: Floats, weights: Ints | None, totals: Ints, groups: Grouping
 ) -> Statistics:
     def weighted_mean(terms: Floats) -> Floats:
         terms = terms if weights is None else np.where(weights > 0, terms, 0) * weights
-        return np.add.reduceat(terms, starts) / totals
+        return groups.reduce(np.add, terms) / totals
 
     with np.errstate(all="ignore"):
         mean = weighted_mean(means)
         overflowed = ~np.isfinite(mean) & (totals > 0)
         if overflowed.any():
             mean[overflowed] = weighted_mean(means * 2.0**-64)[overflowed] * 2.0**64
-        low, high = np.fmin.reduceat(lows, starts), np.fmax.reduceat(highs, starts)
+        low, high = groups.reduce(np.fmin, lows), groups.reduce(np.fmax, highs)
         return {"finite": totals, "mean": np.clip(mean, low, high), "min": low, "max": high}

@@ -53,7 +53,7 @@ class Gpu:
     uuid: str | None = None
     name: str | None = None
     rank: int | None = None
-    latest: Mapping[str, float] = field(default_factory=dict)  # `time` and the fields reported then.
+    latest: Mapping[str, int | float] = field(default_factory=dict)  # `time` and the fields reported then.
 
 
 @dataclass(frozen=True)

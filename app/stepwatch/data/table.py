@@ -32,6 +32,16 @@ class Table:
             return parts[0] if parts else cls.empty()
         return cls(*(np.concatenate(columns) for columns in zip(*(p.columns() for p in parts), strict=True)))
 
+    def narrowed(self) -> Self:
+        """A copy for keeping, with integers in as few bytes as they need. Use it through `widened`."""
+        return type(self)(*map(_narrowed, self.columns()))
+
+    def widened(self) -> Self:
+        kinds = self.column_types().values()
+        return type(self)(
+            *(c.astype(kind, copy=False) for c, kind in zip(self.columns(), kinds, strict=True))
+        )
+
     def columns(self) -> list[NDArray[Any]]:
         return list(vars(self).values())
 
@@ -40,6 +50,12 @@ class Table:
 
     def __getitem__(self, rows: slice | NDArray[Any]) -> Self:
         return type(self)(*(column[rows] for column in self.columns()))
+
+
+def _narrowed(column: NDArray[Any]) -> NDArray[Any]:
+    if column.dtype.kind != "i" or not len(column):
+        return column.copy()
+    return column.astype(np.min_scalar_type(-1 - max(int(column.max()), -int(column.min()))))
 
 
 def group_starts(*keys: NDArray[Any]) -> Ints:

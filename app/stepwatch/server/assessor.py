@@ -4,9 +4,9 @@ import logging
 import time
 
 from stepwatch.analytics import Analytics, Diagnosis, Finding, analyse, assess
-from stepwatch.analytics.view import DEFAULT_WINDOW
 from stepwatch.contract.errors import DatabaseAway, NoSuchRun
 from stepwatch.server.findings import FINDINGS_KEY, Observation, observe, record
+from stepwatch.server.memo import analytics_key
 from stepwatch.server.replies import encode
 from stepwatch.server.services import Services
 from stepwatch.server.summary import Summary, summarise
@@ -18,7 +18,6 @@ LEAST_INTERVAL = 1.0
 COST_FACTOR = 15  # One run takes at most about a fifteenth of a core.
 COSTLY_INTERVAL = 2.0  # Viewers of a run that is assessed less often than this see the assessor's results.
 LONGEST_SHARING = 8.0
-ANALYTICS_KEY = "analytics", DEFAULT_WINDOW, None
 RETRY_AFTER_FAULT_SECONDS = 60
 FAULT_VERDICT = "stepwatch could not analyse this run; the server's log says why."
 
@@ -42,8 +41,11 @@ def _looked_at(services: Services, view: RunView) -> tuple[Analytics, Observatio
         figures.append(analytics)
         return diagnosis
 
-    seen = observe(services, view, diagnosed)
-    return services.memo.get(view, ANALYTICS_KEY, lambda: figures[0] if figures else analyse(view)), seen
+    seen = observe(services, view, diagnosed, background=True)
+    analytics = services.memo.get(
+        view, analytics_key(), lambda: figures[0] if figures else analyse(view), background=True
+    )
+    return analytics, seen
 
 
 def _assess(services: Services, run_id: str) -> None:
@@ -54,7 +56,7 @@ def _assess(services: Services, run_id: str) -> None:
             summary = summarise(view, analytics, seen.diagnosis)
             interval = max(LEAST_INTERVAL, COST_FACTOR * (time.thread_time() - started))
             if interval > COSTLY_INTERVAL:
-                for key in (ANALYTICS_KEY, FINDINGS_KEY):
+                for key in (analytics_key(), FINDINGS_KEY):
                     services.memo.prolong(view, key, min(interval + COSTLY_INTERVAL, LONGEST_SHARING))
         except DatabaseAway:
             raise

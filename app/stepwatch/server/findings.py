@@ -57,7 +57,11 @@ def _is_history(view: RunView) -> bool:
 
 
 def observe(
-    services: Services, view: RunView, diagnosed: Callable[[list[Finding]], Diagnosis], fresh: bool = True
+    services: Services,
+    view: RunView,
+    diagnosed: Callable[[list[Finding]], Diagnosis],
+    fresh: bool = True,
+    background: bool = False,
 ) -> Observation:
     """`diagnosed` is given the findings shown so far, unless another caller's result can be shared."""
     stored = _decoded(view.shown_findings())
@@ -69,7 +73,7 @@ def observe(
             diagnosed(stored.findings), subject, view.key, view.version, end, _is_history(view), stored
         )
 
-    return replace(services.memo.get(view, FINDINGS_KEY, look, fresh), stored=stored)
+    return replace(services.memo.get(view, FINDINGS_KEY, look, fresh, background), stored=stored)
 
 
 def current_findings(services: Services, run_id: str, fresh: bool = True) -> Diagnosis:

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
+from stepwatch.analytics.view import DEFAULT_WINDOW
 from stepwatch.contract.metrics import LIVE_STATUSES
 from stepwatch.store import RunView
 
@@ -19,6 +20,10 @@ COSTLY_SECONDS = 0.04
 LONGEST_WAIT_FOR_TURN = 3
 RELAXED_COST_FACTOR = 20
 RELAXED_MOST_SECONDS = 5
+
+
+def analytics_key(window: int = DEFAULT_WINDOW, at_step: int | None = None) -> Hashable:
+    return "analytics", window, at_step
 
 
 @dataclass(frozen=True)
@@ -50,10 +55,20 @@ class Memo:
     def __init__(self) -> None:
         self._entries: OrderedDict[Hashable, _Entry] = OrderedDict()
         self._lock = threading.Lock()
-        self._costly_work = threading.RLock()
+        self._turn_if_fresh, self._turn_otherwise = threading.RLock(), threading.RLock()
 
-    def get(self, view: RunView, key: Hashable, compute: Callable[[], T], fresh: bool = True) -> T:
-        """Unless `fresh`, a costly result may be a moment old. Callers of one key take turns."""
+    def get(
+        self,
+        view: RunView,
+        key: Hashable,
+        compute: Callable[[], T],
+        fresh: bool = True,
+        background: bool = False,
+    ) -> T:
+        """Unless `fresh`, a costly result may be a moment old. Callers of one key take turns.
+
+        A caller that wants a fresh result does not queue behind those that poll, or behind `background` work.
+        """
         full_key = view.key, view.created_at, key
         with self._lock:
             entry = self._entries.setdefault(full_key, _Entry())
@@ -69,7 +84,9 @@ class Memo:
         with entry.lock:
             if entry.result is None or not entry.result.serves(view, patience):
                 started = time.perf_counter()
-                with self._turn(entry.costly):
+                with _taking(
+                    self._turn_if_fresh if fresh and not background else self._turn_otherwise, entry.costly
+                ):
                     cpu = time.thread_time()
                     value = compute()
                     entry.costly = time.thread_time() - cpu > COSTLY_SECONDS
@@ -83,15 +100,16 @@ class Memo:
         if entry and (result := entry.result):
             entry.result = replace(result, shared_for=max(seconds, result.shared_for))
 
-    @contextmanager
-    def _turn(self, costly: bool) -> Iterator[None]:
-        """Costly results take tens of megabytes each and gain nothing from threads, so they go one by one.
 
-        The wait is bounded, since one result may need another.
-        """
-        mine = costly and self._costly_work.acquire(timeout=LONGEST_WAIT_FOR_TURN)
-        try:
-            yield
-        finally:
-            if mine:
-                self._costly_work.release()
+@contextmanager
+def _taking(turn: "threading.RLock", costly: bool) -> Iterator[None]:
+    """Costly results take tens of megabytes each and gain nothing from threads, so they go one by one.
+
+    The wait is bounded, since one result may need another.
+    """
+    mine = costly and turn.acquire(timeout=LONGEST_WAIT_FOR_TURN)
+    try:
+        yield
+    finally:
+        if mine:
+            turn.release()

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from stepwatch.analytics import Analytics, Diagnosis
+from stepwatch.analytics.findings import SEVERITY_ORDER
 from stepwatch.store import RunView
 
 SPARKLINE_POINTS = 64
-SEVERITIES = ("ok", "info", "warning", "critical")
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Summary:
     def sort_keys(self) -> dict[str, float | None]:
         figures = {name: getattr(self, name) for name in ("progress", "eta", "loss", "efficiency")}
         rate = self.throughput if self.tokens_per_second is None else self.tokens_per_second
-        return figures | {"severity": SEVERITIES.index(self.severity), "throughput": rate}
+        return figures | {"severity": SEVERITY_ORDER[self.severity], "throughput": rate}
 
 
 def summarise(view: RunView, analytics: Analytics, diagnosis: Diagnosis) -> Summary:
@@ -68,7 +68,7 @@ def summarise(view: RunView, analytics: Analytics, diagnosis: Diagnosis) -> Summ
         efficiency_basis=performance.efficiency_basis,
         mfu=performance.mfu,
         goodput=analytics.goodput.ratio,
-        active_findings={severity: active.count(severity) for severity in SEVERITIES[1:]},
+        active_findings={severity: active.count(severity) for severity in SEVERITY_ORDER if severity != "ok"},
         sparkline=_sparkline(view),
     )
 

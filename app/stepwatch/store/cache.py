@@ -1,11 +1,11 @@
-"""Decoded inbox rows and overviews, so that each poll fetches only what is new. Neither ever changes."""
+"""Decoded inbox rows and summaries of tiles, so that each poll reads only what is new."""
 
 import threading
 from collections import OrderedDict
 from collections.abc import Hashable
 from typing import Any
 
-CACHE_BYTES = 32 * 2**20
+CACHE_BYTES = 64 * 2**20
 ARRAY_BYTES = 200  # What an array costs besides its numbers.
 
 
@@ -26,8 +26,7 @@ class Cache:
 
     def put(self, key: Hashable, value: Any, size: int) -> None:
         with self._lock:
-            if key not in self._entries:
-                self._entries[key] = value, size
-                self._room -= size
+            self._room += self._entries.pop(key, (None, 0))[1] - size
+            self._entries[key] = value, size
             while self._room < 0:
                 self._room += self._entries.popitem(last=False)[1][1]

@@ -177,7 +177,7 @@ def _rewrites(existing: Sequence[Tile], arrived: Points) -> Iterator[tuple[Seque
         start = place - 1 if place and points.step[0] <= existing[place - 1].last_step else place
         size = len(points) + sum(tile.size for tile in existing[start:place])
         while start > untouched and size < len(points) + tiles.TILE_VALUES:
-            if (before := existing[start - 1].size) >= tiles.TILE_VALUES // 4 or before > 2 * size:
+            if tiles.is_large(before := existing[start - 1].size) or before > 2 * size:
                 break
             start, size = start - 1, size + before
         yield existing[start:place], points

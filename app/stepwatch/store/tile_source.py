@@ -1,6 +1,7 @@
 """Fetches one run's tiles and inbox rows within one snapshot, and notes what is damaged."""
 
-from collections.abc import Sequence
+import operator
+from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -62,6 +63,7 @@ _INBOX_ROWS = sa.select(schema.inbox.c.id, schema.inbox.c.bytes).where(
 class TileSource:
     def __init__(self, connection: sa.Connection, run: sa.Row[Any], cache: Cache) -> None:
         self.damage: set[Damage] = set()
+        self.unreadable = 0  # Rises whenever a read leaves a tile out.
         self._connection = connection
         self._run = run
         self._cache = cache
@@ -83,21 +85,31 @@ class TileSource:
                 self.damage.add(Damage())
         return Pending([arrival for arrival in frames.values() if arrival])
 
+    def cached(self, key: Hashable) -> Any:
+        return self._cache.get((self._run.created_at, key))
+
+    def remember(self, key: Hashable, value: Any, size: int) -> None:
+        """Only for what the ids in `key` settle. With the run's age, as a restore may use ids again."""
+        self._cache.put((self._run.created_at, key), value, size)
+
     def tiles_of(self, name: str) -> list[Tile]:
+        """In order of their first steps."""
         if name not in self._tiles:
             rows = plain_rows(self._connection, _TILES_OF_METRIC, {"run_key": self._run.key, "name": name})
-            self._tiles[name] = list(map(Tile._make, rows))
+            self._tiles[name] = sorted(map(Tile._make, rows), key=operator.attrgetter("first_step"))
         return self._tiles[name]
 
-    def overviews(self, kind: type[Table], column: str, wanted: Sequence[Tile]) -> list[Ints | None]:
+    def overviews(
+        self, kind: type[Table], column: str, wanted: Sequence[Tile], keep: bool
+    ) -> list[Ints | None]:
         """One for each tile, for `join_overviews`, or None where it is damaged."""
-        run = self._run.created_at
-        found = {tile.id: self._cache.get((run, column, tile.id)) for tile in wanted}
+        found = {tile.id: self.cached((column, tile.id)) for tile in wanted}
         missing = [tile_id for tile_id, matrix in found.items() if matrix is None]
         for tile_id, blob in fetch_blobs(self._connection, schema.tiles, column, missing).items():
             with suppress(Damaged):
                 found[tile_id] = matrix = tiles.decode_overview(kind, blob)
-                self._cache.put((run, column, tile_id), matrix, matrix.nbytes + 3 * ARRAY_BYTES)
+                if keep:
+                    self.remember((column, tile_id), matrix, matrix.nbytes + 3 * ARRAY_BYTES)
         return list(found.values())
 
     def points(self, tile: Tile) -> Points:
@@ -107,6 +119,7 @@ class TileSource:
                 raise Damaged
             return self.decode(tile)
         except Damaged:
+            self.unreadable += 1
             self.damage.add(Damage(tile.name, tile.attempt, tile.first_step, tile.last_step))
             return Points.empty()
 

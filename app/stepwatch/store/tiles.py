@@ -41,6 +41,11 @@ class Index:
     time: Floats
 
 
+def is_large(size: int) -> bool:
+    """Whether a tile of this many values is left alone when new ones arrive after it."""
+    return size >= TILE_VALUES // 4
+
+
 def split(points: Points) -> Iterator[Points]:
     """Parts of at most a tile's size, cut between steps at the roundest one, where buckets are cut too."""
     first, last = int(points.step[0]), int(points.step[-1])
@@ -164,8 +169,13 @@ def decode_overview(kind: type[Table], blob: bytes) -> Ints:
     return np.frombuffer(content, np.int64).reshape(len(kind.__match_args__), -1)
 
 
+def as_matrix(table: Table) -> Ints:
+    """Like a decoded overview."""
+    return np.stack([column.view(np.int64) for column in table.columns()])
+
+
 def join_overviews(kind: type[T], matrices: Sequence[Ints]) -> T:
     if not matrices:
         return kind.empty()
-    rows = np.concatenate(matrices, axis=1)
+    rows = np.concatenate(matrices, axis=1) if len(matrices) > 1 else matrices[0]
     return kind(*(row.view(dtype) for row, dtype in zip(rows, kind.column_types().values(), strict=True)))

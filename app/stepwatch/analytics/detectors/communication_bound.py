@@ -20,7 +20,7 @@ def detect(view: RunView) -> list[Finding]:
     history = work_history(view)
     if not view.has(_SYNC) or not len(history):
         return []
-    shortest = history.extreme(lambda each: row_minima(each.cells(_SYNC).min), np.fmin)
+    shortest = history.extreme(lambda each: row_minima(each.lowest(_SYNC)), np.fmin)
     # A rank that does not report may be the one that the others wait for.
     certain = len(history.ranks) >= view.workers
     found = []

@@ -4,6 +4,7 @@ import numpy as np
 
 from stepwatch.analytics.findings import Finding, finding
 from stepwatch.analytics.gpu_history import gpu_history, gpus_named, ranks_of, step_at
+from stepwatch.analytics.gpu_readings import gpu_extremes
 from stepwatch.analytics.units import number
 from stepwatch.analytics.view import RunView
 from stepwatch.data.run import Event
@@ -51,7 +52,8 @@ def _lost(view: RunView) -> list[Finding]:
 
 
 def _memory_errors(view: RunView) -> list[Finding]:
-    if (history := gpu_history(view, "ecc_uncorrected")) is None:
+    fewest, most = gpu_extremes(view, "ecc_uncorrected")
+    if fewest == most or (history := gpu_history(view, "ecc_uncorrected")) is None:
         return []
     lowest, highest = history.of("ecc_uncorrected", "min"), history.of("ecc_uncorrected", "max")
     changed = np.fmax.reduce(highest, initial=0) > np.fmin.reduce(lowest, initial=np.inf)

@@ -8,6 +8,7 @@ import numpy as np
 
 from stepwatch.analytics.findings import Finding, finding
 from stepwatch.analytics.gpu_history import GpuHistory, gpu_history, gpus_named, ranks_of, step_at
+from stepwatch.analytics.gpu_readings import gpu_extremes
 from stepwatch.analytics.stats import Mask, figure, median, row_medians, stretches
 from stepwatch.analytics.units import listed, number, throttle_reasons
 from stepwatch.analytics.view import RunView, shared
@@ -16,6 +17,7 @@ from stepwatch.data.table import Floats, Ints
 
 HEAT = 0x20 | 0x40
 BRAKES = 0x8 | 0x80  # Hardware slowdown and the power brake.
+LEAST_TROUBLE = 0x8  # A mask below this has none of those.
 IDLE = 0x1
 BELOW_PEERS = 0.9
 BELOW_MAXIMUM = 0.95
@@ -101,6 +103,12 @@ def _throttled(view: RunView, history: GpuHistory) -> tuple[Mask, Ints, Floats, 
 
 @shared
 def throttles(view: RunView) -> list[Throttle]:
+    slowest, fastest = gpu_extremes(view, "sm_clock_mhz")
+    if (
+        slowest >= BELOW_PEERS * fastest > 0
+        and not gpu_extremes(view, "throttle_reasons")[1] >= LEAST_TROUBLE
+    ):
+        return []
     history = gpu_history(view, "sm_clock_mhz") or gpu_history(view, "throttle_reasons")
     if history is None:
         return []

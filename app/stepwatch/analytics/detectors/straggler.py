@@ -117,7 +117,7 @@ def _suspects(history: WorkHistory) -> _Suspects:
     cells = np.minimum(shares[rank, column], 1e6)
     columns = lasts + 1 - starts
     # What is left once the longest step of its worst column is taken out: a blip has nothing.
-    longest = history.extreme(lambda each: row_maxima(each.cells("step_time").max), np.fmax)
+    longest = history.extreme(lambda each: row_maxima(each.highest("step_time")), np.fmax)
     blip = np.nan_to_num(np.maximum(longest / history.step_time - 1, 0) / history.logged)
     left = np.add.reduceat(cells, starts) - np.maximum.reduceat(np.minimum(cells, 1.2 * blip[column]), starts)
     weight = np.add.reduceat(np.minimum(cells, 4 * SUSPECT_SHARE) - SUSPECT_SHARE / 2, starts)

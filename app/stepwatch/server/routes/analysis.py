@@ -9,6 +9,7 @@ from stepwatch.contract.errors import Invalid
 from stepwatch.server import parameters as p
 from stepwatch.server import schemas
 from stepwatch.server.findings import current_findings
+from stepwatch.server.memo import analytics_key
 from stepwatch.server.replies import JsonReply
 from stepwatch.server.services import services
 from stepwatch.store import RunView
@@ -38,7 +39,7 @@ async def get_analytics(
     """Progress, speed, ETA, goodput and cost. `unavailable` says why a figure is null."""
 
     def read(view: RunView) -> Response:
-        key = "analytics", window, at_step
+        key = analytics_key(window, at_step)
         return JsonReply(
             _over_window(request, view, window, key, lambda: analyse(view, window, at_step), fresh)
         )
