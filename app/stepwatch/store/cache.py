@@ -13,7 +13,7 @@ class Cache:
     """Keeps what was used most recently, up to a number of bytes."""
 
     def __init__(self, most_bytes: int = CACHE_BYTES) -> None:
-        self._room = most_bytes
+        self._most_bytes = self._room = most_bytes
         self._entries: OrderedDict[Hashable, tuple[Any, int]] = OrderedDict()
         self._lock = threading.Lock()
 
@@ -25,8 +25,11 @@ class Cache:
             return entry[0]
 
     def put(self, key: Hashable, value: Any, size: int) -> None:
+        """Replaces any value of this key. One that would push out most of the others is not kept."""
         with self._lock:
-            self._room += self._entries.pop(key, (None, 0))[1] - size
-            self._entries[key] = value, size
+            self._room += self._entries.pop(key, (None, 0))[1]
+            if size <= self._most_bytes // 2:
+                self._entries[key] = value, size
+                self._room -= size
             while self._room < 0:
                 self._room += self._entries.popitem(last=False)[1][1]

@@ -12,6 +12,7 @@ import sqlalchemy as sa
 from stepwatch.data.lazy import cached_property
 from stepwatch.data.points import Points
 from stepwatch.data.table import Ints, Table
+from stepwatch.data.writes import Frame
 from stepwatch.store import schema, tiles
 from stepwatch.store.blobs import Damaged
 from stepwatch.store.cache import ARRAY_BYTES, Cache
@@ -72,17 +73,21 @@ class TileSource:
 
     @cached_property
     def pending(self) -> Pending:
-        rows = sorted(map(tuple, plain_rows(self._connection, _INBOX_ROWS, {"run_key": self._run.key})))
-        # A merged row keeps an id but grows, and a restored database may use ids again.
-        keys = {row_id: (self._run.created_at, row_id, size) for row_id, size in rows}
-        frames = {row_id: self._cache.get(key) for row_id, key in keys.items()}
-        missing = [row_id for row_id, cached in frames.items() if cached is None]
+        # A merged row keeps an id but grows, so a row is known by both.
+        sizes = dict(
+            sorted(map(tuple, plain_rows(self._connection, _INBOX_ROWS, {"run_key": self._run.key})))
+        )
+        key = "inbox", self._run.key
+        known: dict[tuple[int, int], list[Frame]] = self.cached(key) or {}
+        frames = {row: known.get(row, []) for row in sizes.items()}
+        missing = [row_id for (row_id, _), cached in frames.items() if not cached]
         for row_id, payload in fetch_blobs(self._connection, schema.inbox, "payload", missing).items():
             try:
-                frames[row_id] = unpacked = unpack(payload)
-                self._cache.put(keys[row_id], unpacked, len(payload) + 6 * ARRAY_BYTES * len(unpacked))
+                frames[row_id, sizes[row_id]] = unpack(payload)
             except Damaged:
                 self.damage.add(Damage())
+        if frames.keys() != known.keys():  # One entry for the run, so that compacted rows do not linger.
+            self.remember(key, frames, sum(sizes.values()) + 6 * ARRAY_BYTES * sum(map(len, frames.values())))
         return Pending([arrival for arrival in frames.values() if arrival])
 
     def cached(self, key: Hashable) -> Any:
