@@ -24,6 +24,7 @@ bench: .venv/installed-dev
 	$(BIN)/python -m benchmarks.compare
 	$(BIN)/python -m benchmarks.growth
 	$(BIN)/python -m benchmarks.cluster
+	$(BIN)/python -m benchmarks.long_job
 	$(BIN)/python -m benchmarks.pages
 
 $(BIN)/python:

@@ -19,6 +19,7 @@ import psutil
 import uvloop
 
 from benchmarks import harness
+from benchmarks.large_job import METRICS, gpu_readings, metric_values, node_name
 from tests.support.server import Server
 
 RUN = "/api/v1/runs/cluster"
@@ -33,11 +34,6 @@ DASHBOARD_ROUTES = {
     )
 }
 DASHBOARD_SECONDS = dict.fromkeys(DASHBOARD_ROUTES, 5.0) | {"pulse": 0.6, "charts/loss": 1.0}
-SLOW_RANK = 517
-METRICS = (
-    *("loss", "grad_norm", "lr", "samples", "step_time"),
-    *("data_time", "forward_time", "backward_time", "update_time", "gradient_sync_time"),
-)
 
 
 class Link:
@@ -82,25 +78,10 @@ class Cluster:
 
     async def rank(self, rank: int) -> None:
         link, rng = Link(self.server.port, self.statuses), np.random.default_rng(rank)
-        sender = {"rank": rank, "node": f"node-{rank // 8:03}"}
+        sender = {"rank": rank, "node": node_name(rank // 8)}
         async for tick in self.ticks(2, self.seconds // 2):
             steps = [2 * tick + 1, 2 * tick + 2]
-            means = [
-                2 + 4 / (1 + tick / 50),
-                1,
-                3e-4,
-                8,
-                1,
-                0.02,
-                0.25,
-                0.66 if rank == SLOW_RANK else 0.5,
-                0.05,
-                0,
-            ]
-            values = np.array(means)[:, None] * rng.normal(1, 0.01, (10, 2))
-            values[2:5] = [[3e-4], [8], [1]]
-            values[9] = np.maximum(0, 1 - values[5:9].sum(axis=0))
-            columns = dict(zip(METRICS, values.astype(np.float32).tolist(), strict=True))
+            columns = dict(zip(METRICS, metric_values(rng, rank, steps).tolist(), strict=True))
             self.loss_sum += sum(columns["loss"])
             columns |= {"step": steps, "time": [self.start + step + rng.uniform(0, 0.005) for step in steps]}
             beat = sender | {"phase": "forward", "phase_age": 0.1}
@@ -113,29 +94,8 @@ class Cluster:
     async def node(self, node: int) -> None:
         link = Link(self.server.port, self.statuses)
         async for tick in self.ticks(5, self.seconds // 5):
-            readings = [
-                {
-                    "index": index,
-                    "uuid": f"GPU-{node}-{index}",
-                    "name": "NVIDIA H100 80GB HBM3",
-                    "rank": node * 8 + index,
-                }
-                | {"utilization_pct": random.randint(92, 100), "temperature_c": random.randint(60, 70)}
-                | {
-                    "memory_used_bytes": 6e10,
-                    "memory_total_bytes": 8.5e10,
-                    "power_w": random.randint(600_000, 690_000) / 1000,
-                }
-                | {
-                    "power_limit_w": 700,
-                    "sm_clock_mhz": 1980,
-                    "sm_clock_max_mhz": 1980,
-                    "throttle_reasons": 0,
-                }
-                | {"ecc_uncorrected": 0, "energy_j": 3200.0 * tick}
-                for index in range(8)
-            ]
-            await link.call(f"{RUN}/gpu", {"node": f"node-{node:03}", "readings": readings})
+            readings = gpu_readings(node, tick)
+            await link.call(f"{RUN}/gpu", {"node": node_name(node), "readings": readings})
 
     async def dashboard(self) -> None:
         connections = asyncio.Semaphore(6)

@@ -180,6 +180,7 @@ def main() -> None:
     chosen = [t for t in TRACKERS if not args.only or any(word in t.label for word in args.only)]
     table(chosen, args.steps, 10, args.runs)
     table([t for t in chosen if t.ready_made or t.package == "tensorboard"], args.steps * 10, 1, 1)
+    table([t for t in chosen if t.ready_made], args.steps * 10, 10, 1)  # Where fixed costs count for less.
 
 
 if __name__ == "__main__":
