@@ -1,5 +1,7 @@
 """Cached summaries say what the values say, however the run grows, and spare reading it again."""
 
+import weakref
+
 import numpy as np
 import pytest
 
@@ -86,3 +88,13 @@ def test_damage_is_reported_by_every_read(store):
         with store.read("run") as view:
             assert view.kept.rank_buckets("x", 6).count.sum() == (256 - 16) * RANKS
             assert [(part.first_step, part.last_step) for part in view.damage] == [(0, 15)]
+
+
+def test_a_view_that_outlives_its_snapshot_holds_none_of_what_it_read(store):
+    log(store, np.random.default_rng(0), range(256))
+    store.compact()
+    with store.read("run") as view:
+        whole, one_tile = view.kept.points("x"), view.kept.points("x", 0, 15)
+        read = [weakref.ref(array) for array in (whole.step, one_tile.time.base)]
+    del whole, one_tile
+    assert [array() for array in read] == [None, None]

@@ -4,7 +4,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from typing import Any, Self
 
 import sqlalchemy as sa
@@ -72,8 +72,11 @@ class Store:
     def read(self, run_id: str) -> Iterator[RunView]:
         """A snapshot of the run, valid inside the block. Do not write from inside it."""
         check_run_id(run_id)
-        with self.database.reading() as connection:
-            yield RunView(connection, run_id, time.time(), self._cache)
+        with (
+            self.database.reading() as connection,
+            closing(RunView(connection, run_id, time.time(), self._cache)) as view,
+        ):
+            yield view
 
     def documents(self, kind: str, lifetime: float | None = None) -> Documents:
         return Documents(self.database, kind, lifetime)

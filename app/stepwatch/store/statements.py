@@ -16,7 +16,7 @@ from sqlalchemy.dialects import postgresql, sqlite
 T = TypeVar("T")
 Row = dict[str, Any]
 
-_ROWS_PER_STATEMENT = 500
+_ROWS_PER_STATEMENT = 128
 _LARGEST_REAL = 1.79769313486231e308  # SQLite's JSON keeps 15 digits, and would round more up to infinity.
 
 
@@ -54,7 +54,9 @@ def upsert(connection: sa.Connection, table: sa.Table, rows: Sequence[Mapping[st
     if connection.dialect.name == "sqlite":
         names = table.c.keys()
         columns, marks = ", ".join(f'"{name}"' for name in names), f"({','.join('?' * len(names))})"
-        for part in in_chunks(rows, _ROWS_PER_STATEMENT):
+        for own in in_chunks(rows, _ROWS_PER_STATEMENT):
+            # The driver keeps a large compiled statement for each length, so repeat a row up to a round one.
+            part = [*own, *[own[-1]] * ((1 << (len(own) - 1).bit_length()) - len(own))]
             statement = (
                 f"INSERT OR REPLACE INTO {table.name} ({columns}) VALUES {','.join([marks] * len(part))}"
             )

@@ -71,6 +71,11 @@ class TileSource:
         self._tiles: dict[str, list[Tile]] = {}
         self._indexes: dict[int, tiles.Index] = {}
 
+    def close(self) -> None:
+        self._tiles.clear()
+        self._indexes.clear()
+        vars(self).pop("pending", None)
+
     @cached_property
     def pending(self) -> Pending:
         # A merged row keeps an id but grows, so a row is known by both.

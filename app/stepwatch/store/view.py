@@ -59,6 +59,12 @@ class RunView:
         self._connection = connection
         self._source = TileSource(connection, run, cache)
 
+    def close(self) -> None:
+        """Lets go of what was read. A template keeps the view alive until a garbage collection."""
+        for name in ("kept", "everything", "gpu_readings", "_ranks", "_gpus"):
+            vars(self).pop(name, None)
+        self._source.close()
+
     def _rows(self, query: Any, **parameters: Any) -> Sequence[Any]:
         return self._connection.execute(query, {"run_key": self.key, **parameters}).all()
 
