@@ -22,6 +22,14 @@ addEventListener("mousedown", ({ target, button }) => {
   });
 }, true);
 
+// Each chart is painted before the next is drawn, so that none waits for the rest and scrolling stays smooth.
+let lastTurn = plotlyLoaded;
+function turnToDraw() {
+  const turn = lastTurn;
+  lastTurn = turn.then(() => new Promise((resolve) => requestAnimationFrame(() => setTimeout(resolve))));
+  return turn;
+}
+
 function zoomTo(plot, [low, high]) {
   const { axis } = plot.chart;
   const ends = axis === "step" ? [Math.floor(low), Math.ceil(high)] : [low, high].map((end) => Number(end.toFixed(3)));
@@ -51,7 +59,7 @@ register({
   request: (canvas) => [`charts/${canvas.dataset.chart}`, canvas.dataset.args, chartView(), canvas.closest(".small") && "points=300"],
   pace: () => PACE_MS,
   patience: ({ dataset }) => (["loss", "metric"].includes(dataset.chart) ? CURVE_PATIENCE_MS : undefined),
-  ready: () => plotlyLoaded.then(() => dragEnded),
+  ready: () => turnToDraw().then(() => dragEnded),
   async show(canvas, text) {
     const chart = JSON.parse(text);
     reportDamage(chart.damaged);

@@ -89,8 +89,8 @@ function refresh() {
   for (const widget of visible.sort((a, b) => a.notBefore - b.notBefore || kinds.indexOf(a.kind) - kinds.indexOf(b.kind))) {
     // What must be prompt has a connection kept for it.
     if (inFlight >= MOST_AT_ONCE + (widget.kind.patience?.(widget.element) ? 1 : 0)) continue;
-    // Panels can be costly, and would hold up the first charts.
-    if (widget.kind !== kinds[0] && performance.now() < headStartUntil && inFlight > 0) continue;
+    // The rest can be costly, and would hold up the first charts.
+    if (!widget.first && performance.now() < headStartUntil && inFlight > 0) continue;
     const url = address(...widget.kind.request(widget.element));
     const pace = widget.kind.pace(widget.element);
     const due = performance.now() >= widget.notBefore && (pace < Infinity || !widget.stamp);
@@ -167,5 +167,12 @@ export function start() {
   stamp = "unknown"; // The first charts need not wait for the first pulse.
   headStartUntil = performance.now() + HEAD_START_MS;
   findWidgets();
+  // The observer would only report after a frame, by when plotly.js may have taken over the thread.
+  for (const widget of widgets.values()) {
+    const { top, bottom } = widget.element.getBoundingClientRect();
+    widget.visible = bottom > 0 && top < innerHeight;
+    widget.first = widget.kind === kinds[0] && top > 0 && (top + bottom) / 2 < innerHeight;
+  }
+  refresh();
   pulse();
 }

@@ -1,5 +1,8 @@
 // Draws one of the server's charts in the reader's theme and time zone.
 
+import { showLegend, visibility } from "./legend.js";
+import { zoomByTouch } from "./touch.js";
+
 const CONFIG = { displayModeBar: false, showSendToCloud: false, showTips: false, doubleClick: false, showAxisDragHandles: false };
 const colours = new Map();
 
@@ -40,6 +43,14 @@ export function shownRange(plot) {
   return plot.layout.xaxis.range.map((end) => (axis === "time" ? fromWallClock(end) : end) * seconds);
 }
 
+/** Zooms as a drag of the mouse does, so that whoever listens for that hears of it. */
+function zoomToShares(plot, shares) {
+  const { axis, seconds } = plot.chart;
+  const [low, high] = shownRange(plot);
+  const ends = shares.map((share) => (low + share * (high - low)) / seconds).map((end) => (axis === "time" ? wallClock(end) : end));
+  Plotly.relayout(plot, { "xaxis.range[0]": ends[0], "xaxis.range[1]": ends[1] });
+}
+
 const resized = new ResizeObserver((entries) => {
   for (const { target: plot, contentRect: box } of entries) {
     const size = { width: Math.round(box.width), height: Math.round(box.height) };
@@ -52,12 +63,14 @@ const resized = new ResizeObserver((entries) => {
 /** Resolves to the plot's element, if the chart has data. */
 export async function draw(canvas, chart) {
   if (!canvas.firstElementChild) {
-    canvas.innerHTML = '<div class="plot"></div><p class="note"></p>';
-    resized.observe(canvas.firstElementChild);
+    canvas.innerHTML = '<div class="plot"></div><p class="note"></p><div class="series"></div>';
+    const plot = canvas.firstElementChild;
+    resized.observe(plot);
+    zoomByTouch(plot, (shares) => zoomToShares(plot, shares));
   }
-  const [plot, note] = canvas.children;
+  const [plot, note, legend] = canvas.children;
   plot.chart = chart;
-  note.textContent = note.title = chart.note;
+  note.textContent = chart.note;
   canvas.classList.toggle("blank", !chart.data.length);
   if (!chart.data.length) return null;
   const { data, layout } = themed(chart);
@@ -67,10 +80,10 @@ export async function draw(canvas, chart) {
     layout.xaxis.range &&= layout.xaxis.range.map(wallClock);
   }
   layout.font.family = layout.hoverlabel.font.family = getComputedStyle(document.body).fontFamily;
-  layout.legend.uirevision = "kept"; // Traces that the reader hid stay hidden.
+  showLegend(legend, plot, data.filter((trace) => layout.showlegend && trace.name && trace.showlegend !== false));
+  for (const trace of data) trace.visible = visibility(plot, trace);
   if (plot.clientWidth < 420) layout.xaxis.nticks = 4;
-  // On a touch screen a drag must scroll the page.
-  Object.assign(layout, { width: plot.clientWidth, height: plot.clientHeight, dragmode: matchMedia("(pointer: coarse)").matches ? false : "zoom" });
+  Object.assign(layout, { width: plot.clientWidth, height: plot.clientHeight, showlegend: false });
   return Plotly.react(plot, data, layout, CONFIG);
 }
 

@@ -88,6 +88,20 @@ def test_axes_and_scales_are_held_by_the_url(visit, server):
     tab.chart(condition="trace('Value').x.length == 600")
 
 
+def test_a_series_hidden_in_the_legend_stays_hidden_as_values_arrive(visit, server):
+    run = steady(server.run(), 0, 100)
+    tab = visit(page_of(run))
+    entry = tab.locator("#loss").get_by_role("button", name="Smoothed")
+    entry.press("Enter")
+    steady(run, 100, 120)
+    drawn = tab.chart(condition="trace('Value').x.length == 120")["data"]
+    assert {each["name"]: each["visible"] for each in drawn} == {"Value": True, "Smoothed": "legendonly"}
+    expect(entry).to_be_focused()
+    expect(entry).to_have_attribute("aria-pressed", "false")
+    entry.click()
+    expect(tab.locator("#loss .js-line")).to_have_count(2)
+
+
 def test_a_hidden_tab_stops_polling_and_an_idle_run_costs_only_the_pulse(visit, server):
     run = steady(server.run(), 0, 50)
     run.post("finish", {})

@@ -6,6 +6,7 @@ from typing import get_args
 import pytest
 
 from stepwatch.figures import CHARTS
+from stepwatch.server.pages.plotly_bundle import PLOTLY, trimmed
 from stepwatch.server.pages.run import Panel
 from tests.pages.tab import page_of
 
@@ -55,6 +56,13 @@ def test_plotly_is_served_compressed_and_cached(server, healthy):
     (path,) = re.findall(r'src="(/static/plotly[^"]+)"', server.http.get(page_of(healthy)).text)
     reply = server.http.get(path)
     assert "plotly.js v" in reply.text[:100] and reply.num_bytes_downloaded < len(reply.content) / 2
-    assert 'name==="heatmap")break' in reply.text, "this bundle is not trimmed, so pages start slowly"
+    assert len(reply.content) < 1.5e6, "this bundle is not trimmed, so pages start slowly"
+    assert "Licensed under the MIT license" in reply.text and "Bundled license information" in reply.text
     assert "immutable" in reply.headers["cache-control"]
     assert server.http.get(path, headers={"Accept-Encoding": "identity"}).content == reply.content
+
+
+@pytest.mark.parametrize("landmark", ['name:"heatmap"', ".register(["])
+def test_a_bundle_that_is_laid_out_otherwise_is_left_whole(landmark):
+    bundle = PLOTLY.read_text("utf-8").replace(landmark, landmark.upper())
+    assert len(trimmed(bundle)) == len(bundle)

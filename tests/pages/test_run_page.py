@@ -137,7 +137,7 @@ def test_odd_names_stay_text_in_pages_charts_urls_and_reports(visit, server, hea
     tab.reload()
     expect(tab.locator("#metrics h3")).to_have_text([ODD_NAMES[-1]])
     tab.keyboard.press("Home")
-    expect(tab.locator('[data-chart="loss"] .legendtext')).to_have_text([MARKUP, "healthy"])
+    expect(tab.locator('[data-chart="loss"] .series button')).to_have_text([MARKUP, "healthy"])
 
     tab.goto(server.url)
     for name in ODD_NAMES:

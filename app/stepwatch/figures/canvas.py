@@ -74,7 +74,7 @@ def y_axis(largest: float, suffix: str = "") -> Json:
     tiny, huge = 0 < largest < 1e-3, largest >= 1e15
     ticks = {"tickformat": ".4~e"} if tiny or huge else {"exponentformat": "B", "minexponent": 3}
     hover = ",.0f" if 1e4 <= largest < 1e15 else ",.5~g"
-    return {"ticksuffix": suffix, "hoverformat": hover, **ticks}
+    return {"ticksuffix": suffix, "hoverformat": hover, "separatethousands": True, **ticks}
 
 
 def seconds_unit(usual: float) -> tuple[float, str]:
@@ -85,7 +85,7 @@ def seconds_unit(usual: float) -> tuple[float, str]:
 def chart(
     axis: XAxis, ends: list[float] | None, data: list[Json], y: Json, note: str = "", **layout: Any
 ) -> Chart:
-    frame = {"gridcolor": colour("grid"), "zeroline": False, "automargin": True}
+    frame = {"gridcolor": colour("grid"), "zeroline": False}
     x = frame | {
         "type": "date" if axis.kind == "time" else "linear",
         "showgrid": False,
@@ -104,8 +104,8 @@ def chart(
     legend = layout.get("showlegend", sum(trace.get("showlegend", True) for trace in data) > 1)
     common = {
         "xaxis": x,
-        "yaxis": frame | {"fixedrange": True, "nticks": 6, "ticklabelstandoff": 6} | y,
-        "margin": {"l": 52, "r": 14, "t": 30 if legend else 10, "b": 26},
+        "yaxis": frame | {"fixedrange": True, "nticks": 6, "ticklabelstandoff": 6, "automargin": True} | y,
+        "margin": {"l": 58, "r": 14, "t": 10, "b": 24},  # A margin that must grow has the chart drawn twice.
         "paper_bgcolor": colour("card", 0),
         "plot_bgcolor": colour("card", 0),
         "font": {"size": 11, "color": colour("muted")},
@@ -113,7 +113,6 @@ def chart(
         "hoverlabel": {"bgcolor": colour("card"), "bordercolor": colour("line"), "namelength": -1}
         | {"font": {"color": colour("text"), "size": 12}},
         "showlegend": legend,
-        "legend": {"orientation": "h", "x": 0, "y": 1, "yanchor": "bottom", "traceorder": "normal"},
     }
     return Chart(data, common | layout, note, axis.kind, axis.seconds)
 
@@ -135,7 +134,7 @@ def _x_ticks(axis: XAxis, ends: list[float] | None) -> Json:
     if ends and span < ends[1] / 20:  # 1.2001M would be harder to read than the step itself.
         ticks |= {"tickformat": ",d", "nticks": 5}
     else:
-        ticks |= {"exponentformat": "B", "minexponent": 3}
+        ticks |= {"exponentformat": "B", "minexponent": 3, "separatethousands": True}
     if ends and span <= 6:
         ticks["tickvals"] = list(range(max(math.ceil(ends[0]), 0), math.floor(ends[1]) + 1))
     return ticks

@@ -13,8 +13,8 @@ from starlette.responses import HTMLResponse
 from stepwatch import figures
 from stepwatch.resources import STATIC
 from stepwatch.server.findings import current_findings
-from stepwatch.server.pages.assets import plotly_source
 from stepwatch.server.pages.panels import RunPanels
+from stepwatch.server.pages.plotly_bundle import plotly_source
 from stepwatch.server.pages.run import about_findings
 from stepwatch.server.rendering import STYLESHEETS, compressed, templates
 from stepwatch.server.replies import encode
@@ -23,7 +23,7 @@ from stepwatch.server.services import Services, services
 router = APIRouter()
 
 MOST_METRIC_CHARTS = 200
-_SCRIPTS = ("plot.js", "times.js", "report.js")
+_SCRIPTS = ("legend.js", "touch.js", "plot.js", "times.js", "report.js")
 
 
 def _scripts() -> list[str]:
