@@ -23,6 +23,7 @@ let trouble = null;
 let pulseTimer = null;
 let pulsing = false;
 let headStartUntil = 0;
+let signingOut = false;
 
 class Refused extends Error {
   constructor(status, detail) {
@@ -140,7 +141,8 @@ export async function pulse() {
     const reply = await (await call(address("pulse"), {}, PULSE_TIMEOUT_MS)).json();
     [stamp, clockOffset, heardAt, trouble] = [reply.stamp, reply.now - Date.now() / 1000, Date.now(), null];
   } catch (error) {
-    if (error.status === 401) return location.reload(); // The session ended: this leads to the sign-in page.
+    // The session ended: a reload leads to the sign-in page, unless the reader is on the way there.
+    if (error.status === 401) return signingOut || location.reload();
     trouble = error;
   }
   pulsing = false;
@@ -164,6 +166,7 @@ export function start() {
   addEventListener("rendered", findWidgets);
   addEventListener("viewchange", refresh);
   document.addEventListener("visibilitychange", pulse);
+  document.getElementById("sign-out")?.addEventListener("submit", () => (signingOut = true));
   stamp = "unknown"; // The first charts need not wait for the first pulse.
   headStartUntil = performance.now() + HEAD_START_MS;
   findWidgets();

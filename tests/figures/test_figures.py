@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from benchmarks.simulator import simulate
 from stepwatch.analytics import analyse
+from stepwatch.analytics.units import duration
 from stepwatch.figures import CHARTS, Viewport, Zoom, draw
 from stepwatch.figures.comparison import Descent
 from stepwatch.figures.scale import smoothed
@@ -116,6 +117,28 @@ def test_phases_stack_to_the_step_and_throughput_has_its_maximum():
     }
     speed = drawn(run, "throughput")
     assert (trace(speed, "Tokens/s")["y"][5], trace(speed, "Declared peak")["y"][5]) == (100, 500)
+
+
+@pytest.mark.parametrize(("seconds", "shown", "unit"), [(0.02, 20, " ms"), (4, 4, " s")])
+def test_timings_are_drawn_in_a_unit_that_reads_well(seconds, shown, unit):
+    times = seconds * np.r_[1, np.linspace(0.9, 1.1, 30), 3000]
+    run = MemoryRun().log(np.arange(len(times)), step_time=times)
+    for chart in (drawn(run, "metric", metric="step_time"), drawn(run, "phases")):
+        axis = chart.layout["yaxis"]
+        assert (chart.data[0]["y"][0], axis["ticksuffix"]) == (pytest.approx(shown), unit)
+        assert axis["range"][0] < shown < axis["range"][1]
+        assert trace(chart, "Above scale")["text"] == [f"Off the scale: {duration(3000 * seconds)}"]
+
+
+def test_a_rank_does_not_seem_to_slow_down_before_it_did():
+    work = np.ones((256, 2))
+    work[128:, 1] = 2
+    step_time = work.max(axis=1)
+    run = MemoryRun().log(
+        np.arange(256), None, (0, 1), step_time=step_time, wait_time=step_time[:, None] - work
+    )
+    own = trace(drawn(run, "work", rank=1), "Rank 1")
+    assert (own["line"]["shape"], own["x"][own["y"].index(2)], own["x"][-1]) == ("hv", 128, 256)
 
 
 def test_a_restart_is_marked_and_its_wait_is_not_paid_for():

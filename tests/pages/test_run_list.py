@@ -94,6 +94,23 @@ def test_dead_links_and_mlflow_links(visit, server, healthy):
         assert (reply.status_code, "See all runs" in reply.text) == (404, True), path
 
 
+def test_signing_out_is_not_overtaken_by_a_reload(visit, start_server):
+    tab = visit(start_server(env={"STEPWATCH_TOKEN": "all"}).url)
+    tab.expected = ("401",)
+    tab.get_by_label("Token").fill("all")
+    tab.keyboard.press("Enter")
+    expect(tab.locator("#connection")).to_have_text("Live")
+    held = []
+    tab.route("**/sign-out", lambda route: held.append(route))
+    with tab.expect_request("**/sign-out"):
+        tab.get_by_role("button", name="Sign out").click(no_wait_after=True)
+    with tab.expect_response(lambda reply: reply.status == 401):
+        tab.context.clear_cookies()
+    tab.wait_for_timeout(300)
+    held[0].continue_()
+    expect(tab.page).to_have_url(re.compile("/sign-in$"))
+
+
 def test_roles_behind_a_sub_path(visit, start_server):
     tokens = {"STEPWATCH_TOKEN": "all", "STEPWATCH_INGEST_TOKEN": "job", "STEPWATCH_READ_TOKEN": "look"}
     server = start_server(env=tokens, args=["--root-path", "/user/x/proxy"])

@@ -53,13 +53,19 @@ def test_from_the_verdict_to_the_slow_rank(visit, faulty):
     expect(tab.locator("h1")).to_have_text("Rank 13")
     assert "zoom" in tab.query
     tab.chart("work", "trace('Rank 13').y.at(-1) > 1.25 * trace('Usual rank').y.at(-1)")
+    expect(tab.locator(".tiles")).to_contain_text("33% above the usual rank")
+    expect(tab.locator(".findings")).to_contain_text("Rank 13 on gpu-01 slows every step")
+    expect(tab.locator(".findings")).not_to_contain_text("The loss jumped")
+    expect(tab.locator('[data-chart="metric"]')).to_have_attribute("data-args", "rank=13&metric=tokens")
+    tab.get_by_role("link", name="Show on the run's chart").first.click()
+    expect(tab.locator('[data-chart="heat"]')).to_be_in_viewport()
 
 
 def test_gpus_by_node_and_the_config(visit, faulty):
     tab = visit(page_of(faulty, "#gpus"))
     table = tab.get_by_role("region", name="Table of GPUs")
     expect(table.get_by_role("row", name="GPU 5")).to_contain_text(
-        re.compile(r"71 GiB.*Held back by heat", re.S)
+        re.compile(r"Held back by heat.*71 GiB", re.S)
     )
     tab.get_by_role("button", name="gpu-00").click()
     expect(table).to_contain_text("On gpu-00")
@@ -78,8 +84,19 @@ def test_a_missing_figure_says_what_to_log(visit, server):
     tab = visit(page_of(run), height=2400)
     expect(tile(tab, "Throughput")).to_contain_text("Report samples")
     expect(tab.locator(".progress")).to_contain_text("plan.total_steps")
+    expect(tile(tab, "Rank spread")).to_contain_text("Only one rank reports")
     expect(tile(tab, "Skipped updates")).to_contain_text("assumes default settings")
     tab.chart(condition="data[0].mode.includes('markers') && data[0].y[0] == 2.3")
+
+
+def test_from_a_failure_to_its_traceback(visit, server):
+    run = server.run()
+    run.log([{"step": 0, "loss": 2.3}])
+    tab = visit(page_of(run), height=600).filled()
+    run.post("finish", {"status": "failed", "error": f"Traceback:\n  {MARKUP}\nValueError: no batch"})
+    tab.get_by_role("link", name="See how it ended").click()
+    expect(tab.locator(".traceback")).to_be_in_viewport()
+    expect(tab.locator(".traceback")).to_contain_text(MARKUP)
 
 
 def test_metrics_are_grouped_searched_and_drawn_only_in_view(visit, server):
@@ -108,6 +125,12 @@ def test_comparison(visit, server, faulty, healthy):
     expect(tab.locator("#reach").get_by_role("row", name="faulty")).to_contain_text("min")
     tab.filled().drag(0.5, 0.9)
     tab.chart("throughput", "layout.xaxis.range[0] > 250")
+
+
+def test_compared_charts_line_up_and_an_empty_run_changes_no_unit(visit, server, healthy):
+    tab = visit(f"{server.url}/compare?run={healthy.id}&run={server.run().id}")
+    assert tab.chart("throughput")["layout"]["xaxis"]["range"] == tab.chart()["layout"]["xaxis"]["range"]
+    expect(tab.locator('[data-chart="throughput"] .note')).to_have_text("Tokens a second · Shows 1 of 2 runs")
 
 
 def test_odd_names_stay_text_in_pages_charts_urls_and_reports(visit, server, healthy, tmp_path):

@@ -1,4 +1,4 @@
-"""Charts under fingers, on a phone."""
+"""Charts and menus under fingers, on a phone."""
 
 from collections.abc import Callable
 
@@ -6,7 +6,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.pages.tab import Tab, page_of
-from tests.support.server import RunHandle
+from tests.support.server import RunHandle, Server
 
 Point = tuple[float, float]  # In shares of the plot's width and height.
 MOVES = 6
@@ -72,3 +72,13 @@ def test_a_tap_on_the_heat_map_opens_that_rank(visit: Callable[..., Tab], faulty
     tab = on_phone(visit, page_of(faulty), heat)
     tab.touchscreen.tap(**on_screen(tab, heat, (0.8, 13.5 / 16))[0])
     expect(tab.locator("h1")).to_have_text("Rank 13")
+
+
+def test_a_reader_sees_the_whole_export_menu(
+    visit: Callable[..., Tab], start_server: Callable[..., Server]
+) -> None:
+    server = start_server(env={"STEPWATCH_TOKEN": "all", "STEPWATCH_READ_TOKEN": "look"})
+    reader = {"Authorization": "Bearer look"}
+    tab = visit(page_of(server.run()), 390, 800, has_touch=True, extra_http_headers=reader)
+    tab.get_by_text("Export", exact=True).tap()
+    expect(tab.get_by_role("link", name="Report (HTML)")).to_be_in_viewport(ratio=1)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from stepwatch.analytics import throughput_curve
+from stepwatch.contract.metrics import TIMING_METRICS
 from stepwatch.data.buckets import Buckets
 from stepwatch.data.run import RunReader
 from stepwatch.data.table import Floats
@@ -31,6 +32,7 @@ class Curve:
     mean: Floats
     rows: Buckets | None
     marks: list[Json]
+    ends: list[float] | None = None  # Of the run's own x axis.
 
 
 def axis_for(durations: Sequence[float], viewport: Viewport) -> XAxis:
@@ -42,13 +44,14 @@ def curve_of(frame: Frame, chart_name: str, name: str, place: int, by_tokens: bo
         if chart_name == "throughput":
             rates = throughput_curve(frame.reader, frame.viewport.points // 2 + 1, *frame.steps)
             y = np.array(rates.tokens_per_second if by_tokens else rates.samples_per_second, float)
-            return Curve(name, SERIES[place], frame.at(rates.step, np.array(rates.time, float)), y, None, [])
+            x = frame.at(rates.step, np.array(rates.time, float))
+            return Curve(name, SERIES[place], x, y, None, [], frame.range)
         rows = frame.read((frame.facts.loss_metric if chart_name == "loss" else frame.viewport.metric) or "")
         faults = [
             trace | {"marker": trace["marker"] | {"color": colour(SERIES[place])}}
             for trace in marks.non_finite(frame, rows)
         ]
-        return Curve(name, SERIES[place], frame.at_middles(rows), rows.mean, rows, faults)
+        return Curve(name, SERIES[place], frame.at_middles(rows), rows.mean, rows, faults, frame.range)
 
 
 def overlay(chart_name: str, parts: Sequence[Curve], viewport: Viewport, axis: XAxis, note: str) -> Chart:
@@ -61,6 +64,7 @@ def overlay(chart_name: str, parts: Sequence[Curve], viewport: Viewport, axis: X
     log = viewport.log and not any((part.mean <= 0).any() for part in drawn)
     spans = [(part.mean,) * 2 if part.rows is None else (part.rows.min, part.rows.max) for part in drawn]
     data: list[Json] = []
+    timing = chart_name == "metric" and viewport.metric in TIMING_METRICS
     with np.errstate(all="ignore"):
         fitted = [own for span in spans if (own := fitted_range(span[0], span[1], log, viewport.outliers))]
         ends = (min(low for low, _ in fitted), max(high for _, high in fitted)) if fitted else None
@@ -71,25 +75,33 @@ def overlay(chart_name: str, parts: Sequence[Curve], viewport: Viewport, axis: X
             behind = [] if part.rows is None else curves.band(part.x, part.rows, part.hue, ends)
             if not behind and weight:
                 behind = [line(part.x, part.mean, part.name, colour(part.hue, 25), 1)]
-            edges = curves.off_scale(part.x, span[0], span[1], ends)
+            edges = curves.off_scale(part.x, span[0], span[1], ends, timing)
             edges = [trace | {"marker": trace["marker"] | {"color": colour(part.hue)}} for trace in edges]
             quiet = {"showlegend": False, "legendgroup": part.hue}
             data += [trace | quiet | {"hoverinfo": "skip", "hovertemplate": None} for trace in behind]
             data += [trace | quiet for trace in edges + part.marks]
             main = line(part.x, smoothed(part.mean, weight, ends), part.name, colour(part.hue))
             data.append(main | {"legendgroup": part.hue, "name": as_text(part.name, 40)})
-    absent = len(parts) - len(drawn)
+        data, y = curves.on_axis(data, ends, log, timing)
     notes = [note, curves.NOT_LOG if viewport.log and not log else ""]
-    notes.append(f"Nothing to show for {absent} of the runs" if absent else "")
+    notes.append(f"Shows {len(drawn)} of {len(parts)} runs" if len(drawn) < len(parts) else "")
     return chart(
         axis,
-        [zoom.low / axis.seconds, zoom.high / axis.seconds] if zoom and zoom.axis == axis.kind else None,
+        [zoom.low / axis.seconds, zoom.high / axis.seconds]
+        if zoom and zoom.axis == axis.kind
+        else _span(parts),
         data or [{"type": "scatter", "x": [], "y": []}],
-        curves.fitted_axis(ends, log),
+        y,
         " · ".join(filter(None, notes)),
         yaxis2=marks.MARK_AXIS,
         showlegend=chart_name != "metric",
     )
+
+
+def _span(parts: Sequence[Curve]) -> list[float] | None:
+    """An x axis that holds every run, so that all the charts line up."""
+    places = [x for part in parts for x in part.ends or part.x[np.isfinite(part.x)].tolist()]
+    return [min(places), max(places)] if len(set(places)) > 1 else None
 
 
 @dataclass(frozen=True)

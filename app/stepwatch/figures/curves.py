@@ -5,12 +5,22 @@ from collections.abc import Sequence
 import numpy as np
 
 from stepwatch.analytics import Finding
-from stepwatch.analytics.units import number
+from stepwatch.analytics.units import duration, number
 from stepwatch.contract.metrics import TIMING_METRICS
 from stepwatch.data.buckets import Buckets
 from stepwatch.data.table import Floats
 from stepwatch.figures import marks
-from stepwatch.figures.canvas import FEW_POINTS, Chart, Json, chart, colour, line, numbers, y_axis
+from stepwatch.figures.canvas import (
+    FEW_POINTS,
+    Chart,
+    Json,
+    chart,
+    colour,
+    line,
+    numbers,
+    seconds_unit,
+    y_axis,
+)
 from stepwatch.figures.scale import fitted_range, peaks, smoothed
 from stepwatch.figures.viewport import Frame
 
@@ -56,13 +66,15 @@ def curve(
         data.append(line(x, smoothed(rows.mean, viewport.smoothing, ends), "Smoothed", colour("blue")))
     else:
         data.append(line(x, rows.mean, _mean_name(rows), colour("blue")))
-    data += [*off_scale(x, rows.min, rows.max, ends), *marks.non_finite(frame, rows), *more]
+    timing = name in TIMING_METRICS
+    data += [*off_scale(x, rows.min, rows.max, ends, timing), *marks.non_finite(frame, rows), *more]
+    data, y = on_axis(data, ends, log, timing)
     notes = [coverage(rows), NOT_LOG if viewport.log and not log else ""]
     return chart(
         frame.axis,
         frame.range,
         data,
-        fitted_axis(ends, log, " s" if name in TIMING_METRICS else ""),
+        y,
         " · ".join(filter(None, notes)),
         yaxis2=marks.MARK_AXIS,
         shapes=marks.restart_shapes(frame) + ([level_line(*limit)] if limit else []),
@@ -115,15 +127,33 @@ def _outline(x: Floats, rows: Buckets, part: slice) -> Floats:
     )
 
 
-def off_scale(x: Floats, lows: Floats, highs: Floats, ends: tuple[float, float] | None) -> list[Json]:
+def off_scale(
+    x: Floats, lows: Floats, highs: Floats, ends: tuple[float, float] | None, timing: bool = False
+) -> list[Json]:
+    """With `timing`, the values are seconds."""
     if ends is None:
         return []
-    above = [(float(x[at]), f"Off the scale: {number(highs[at])}") for at in peaks(highs - ends[1])]
-    below = [(float(x[at]), f"Off the scale: {number(lows[at])}") for at in peaks(ends[0] - lows)]
+    words = duration if timing else number
+    above = [(float(x[at]), f"Off the scale: {words(highs[at])}") for at in peaks(highs - ends[1])]
+    below = [(float(x[at]), f"Off the scale: {words(lows[at])}") for at in peaks(ends[0] - lows)]
     return [
         *marks.markers(above, "Above scale", "triangle-up", "orange"),
         *marks.markers(below, "Below scale", "triangle-down", "orange", top=False),
     ]
+
+
+def on_axis(
+    data: list[Json], ends: tuple[float, float] | None, log: bool, timing: bool
+) -> tuple[list[Json], Json]:
+    """The traces and their y axis. With `timing` they are seconds, and get a unit that reads well."""
+    if not timing or ends is None:
+        return data, fitted_axis(ends, log)
+    factor, suffix = seconds_unit(max(map(abs, ends)))
+    scaled = [
+        trace if "yaxis" in trace else trace | {"y": numbers(np.array(trace["y"], float) * factor)}
+        for trace in data
+    ]
+    return scaled, fitted_axis((ends[0] * factor, ends[1] * factor), log, suffix)
 
 
 def fitted_axis(ends: tuple[float, float] | None, log: bool, suffix: str = "") -> Json:

@@ -53,7 +53,7 @@ def heat_map(frame: Frame) -> Chart:
     ticks = list(range(0, len(labels), max(1, len(labels) // 8)))
     trace = {
         "type": "heatmap",
-        "x": numbers(_edges(frame, starts[placed])),
+        "x": numbers(_edges(starts[placed])),
         "y": list(range(len(labels))),
         "z": numbers(np.round(z, 1)),
         "customdata": slowest.tolist(),
@@ -88,10 +88,18 @@ def _name_tag(row: int, rank: int) -> Json:
     return place | {"text": f"Rank {rank}", "bgcolor": colour("card", 90), "font": {"color": colour("text")}}
 
 
-def _edges(frame: Frame, starts: Floats) -> Floats:
-    starts = np.maximum.accumulate(starts)
+def _edges(starts: Floats) -> Floats:
+    starts = np.fmax.accumulate(starts)
     width = float(np.median(np.diff(starts))) if len(starts) > 1 else 1
     return np.append(starts, starts[-1] + (width or 1))
+
+
+def _stairs(starts: Floats, y: Floats, name: str, hue: str) -> Json:
+    """Each value holds from its start to the next, so a slope would show a change before it happened."""
+    if len(starts) < 2:
+        return line(starts, y, name, colour(hue))
+    trace = line(_edges(starts), np.append(y, y[-1]), name, colour(hue))
+    return trace | {"mode": "lines", "line": trace["line"] | {"shape": "hv"}}
 
 
 def one_rank(frame: Frame) -> Chart:
@@ -102,7 +110,7 @@ def one_rank(frame: Frame) -> Chart:
     largest = float(np.fmax.reduce(work.work_time[row], initial=0))
     factor, suffix = seconds_unit(largest)
     data = [
-        line(x, usual[row] * factor, "Usual rank", colour("grey")),
-        line(x, work.work_time[row] * factor, f"Rank {frame.viewport.rank}", colour("orange")),
+        _stairs(x, usual[row] * factor, "Usual rank", "grey"),
+        _stairs(x, work.work_time[row] * factor, f"Rank {frame.viewport.rank}", "orange"),
     ]
     return chart(frame.axis, frame.range, data, y_axis(largest * factor, suffix) | {"rangemode": "tozero"})

@@ -21,6 +21,7 @@ PHASES = {
 MAXIMA = {"declared": "Declared peak", "flops": "Hardware peak", "best_observed": "Best sustained"}
 NO_THROUGHPUT = "Log samples or tokens with each step, or set plan.batch_size. It takes two steps."
 NO_PHASES = "Call stepwatch.watch(model, optimizer), or log step_time and its parts, such as forward_time."
+NOT_SPLIT = "stepwatch.watch(model, optimizer) splits this into phases"
 _MOST_POINTS = 300
 
 
@@ -80,16 +81,20 @@ def phases(frame: Frame) -> Chart:
         (fitted_range(total * 0, total, False, frame.viewport.outliers) or (0, 1))[1],
     )
     factor, suffix = seconds_unit(top)
+    whole = names == ["step_time"]
+    stroke, opacity = (1.6, 14) if whole else (0.5, 75)
     data = [
-        line(x, seconds * factor, words, colour(hue), 0.5, stackgroup="step", fillcolor=colour(hue, 75))
+        line(
+            x, seconds * factor, words, colour(hue), stroke, stackgroup="step", fillcolor=colour(hue, opacity)
+        )
         for (words, hue), seconds in parts.items()
     ]
     return chart(
         frame.axis,
         frame.range,
-        data + off_scale(x, total * factor, total * factor, (0, top * factor)),
+        data + off_scale(x, total, total, (0, top), timing=True),
         y_axis(top * factor, suffix) | {"range": [0, top * factor], "hoverformat": ",.4~r"},
-        coverage(rows),
+        NOT_SPLIT if whole and len(rows) else coverage(rows),
         yaxis2=marks.MARK_AXIS,
         shapes=marks.restart_shapes(frame),
         showlegend=True,

@@ -10,7 +10,7 @@ from fastapi import APIRouter, Query, Request, Response
 from stepwatch.contract.errors import Invalid, NoSuchRun
 from stepwatch.figures import comparison
 from stepwatch.figures.canvas import SERIES
-from stepwatch.figures.viewport import Frame
+from stepwatch.figures.viewport import Frame, Viewport
 from stepwatch.server import parameters as p
 from stepwatch.server.pages import panels, settings
 from stepwatch.server.pages.assets import PLOTLY_PATH
@@ -62,12 +62,14 @@ async def pulse(request: Request, ids: Runs) -> Response:
 async def chart(
     request: Request, name: Literal["loss", "throughput", "metric"], ids: Runs, viewport: Viewed
 ) -> Response:
-    def survey(run: RunPanels) -> tuple[float, bool]:
-        frame = Frame(run.view, viewport)
-        return frame.ended - frame.began, "tokens" in run.view.metrics
+    def survey(run: RunPanels) -> tuple[float, bool | None]:
+        frame = Frame(run.view, Viewport())
+        # A run of fewer than two steps has no throughput, so it has no say in the unit.
+        return frame.ended - frame.began, "tokens" in run.view.metrics if frame.range else None
 
     durations, have_tokens = zip(*await _each(request, ids, survey), strict=True)
-    axis, by_tokens, damaged = comparison.axis_for(durations, viewport), all(have_tokens), []
+    by_tokens = True in have_tokens and False not in have_tokens
+    axis, damaged = comparison.axis_for(durations, viewport), []
 
     def read(run: RunPanels) -> comparison.Curve:
         frame = Frame(run.view, viewport, axis)

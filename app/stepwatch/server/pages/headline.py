@@ -1,7 +1,7 @@
 """The headline figures in words, each with its definition, or with what to log to get it."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from stepwatch.analytics import Analytics
 from stepwatch.analytics.units import compact, duration, number, percent, size
@@ -31,7 +31,8 @@ def _figure(
     return Figure(label, value, detail, definition, unit)
 
 
-def headline(analytics: Analytics) -> list[Figure]:
+def headline(analytics: Analytics, ranks: int | None = None) -> list[Figure]:
+    """`ranks` is how many have reported, if that is known."""
     now, session, goodput, cost = analytics.performance, analytics.session, analytics.goodput, analytics.cost
     by_tokens = now.tokens_per_second is not None
     if now.throughput_extrapolated:
@@ -94,7 +95,11 @@ def headline(analytics: Analytics) -> list[Figure]:
             "" if priced else "device-h",
         ),
     ]
-    return [_figure(analytics, *row) for row in rows]
+    figures = {row[0]: _figure(analytics, *row) for row in rows}
+    if ranks == 1:  # A spread of 0 would pass for perfect balance.
+        spread = figures["batch_time_variance"]
+        figures["batch_time_variance"] = replace(spread, value=None, detail="Only one rank reports.")
+    return list(figures.values())
 
 
 def updates(analytics: Analytics, config: RunConfig) -> list[Figure]:
@@ -126,7 +131,7 @@ def updates(analytics: Analytics, config: RunConfig) -> list[Figure]:
         rows.append(
             (
                 *("clipped_share", "Clipped steps", percent(clip.clipped_share)),
-                f"at norm {number(clip.threshold)}",
+                f"lately, at norm {number(clip.threshold)}",
                 "The share of the newest steps whose gradient norm was above training.gradient_clipping.",
             )
         )

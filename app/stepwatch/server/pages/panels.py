@@ -4,6 +4,7 @@ import re
 import zlib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, fields
+from statistics import median_low
 from typing import Any
 from urllib.parse import urlencode
 
@@ -30,6 +31,7 @@ MOST_METRICS = 5000
 MOST_EVENTS = 50
 CLOCK_REFRESH_SECONDS = 15  # A live run's figures also change as time passes.
 RANK_COLUMNS = frozenset(column.name for column in fields(RankRow))
+RANK_METRICS = ("grad_norm", "staleness", "tokens")
 POWER_CAP = 0x4  # Usual for a busy GPU.
 
 _CHART_OF_KIND = {
@@ -101,7 +103,7 @@ class RunPanels:
 
     @property
     def headline(self) -> list[Figure]:
-        return headline(self.analytics)
+        return headline(self.analytics, self.outline["ranks"])
 
     @property
     def updates(self) -> list[Figure]:
@@ -143,6 +145,18 @@ class RunPanels:
             "longest": max((row.work_time or 0 for row in rows), default=0),
             "phases": PHASES,
         }
+
+    def usual_work(self, own: RankRow) -> float | None:
+        """The work time of the rank that the heat map compares `own` with. None if it has no peers."""
+        timed = [row for row in self.ranks if row.work_time]
+        if len({row.stage for row in timed}) < len(timed):
+            timed = [row for row in timed if row.stage == own.stage]
+        return median_low(row.work_time or 0 for row in timed) if len(timed) > 1 else None
+
+    def metrics_of_rank(self, rank: int) -> list[str]:
+        """Those worth a chart on its page. Often only rank 0 logs them."""
+        logged = [name for name in RANK_METRICS if name in self.view.metrics]
+        return [name for name in logged if len(self.view.kept.buckets(name, 16, rank=rank)[0])]
 
     @cached_property
     def nodes(self) -> list[Node]:
@@ -200,3 +214,7 @@ def chart_link(finding: Finding) -> str:
 def leading(diagnosis: Diagnosis) -> Finding | None:
     """The finding that the verdict speaks of."""
     return next((each for each in diagnosis.findings if each.active and each.severity != "info"), None)
+
+
+def naming(diagnosis: Diagnosis, rank: int) -> list[Finding]:
+    return [each for each in diagnosis.findings if rank in each.ranks]

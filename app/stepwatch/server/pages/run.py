@@ -94,7 +94,7 @@ async def panel(
     shared, template = services(request), f"panels/{name}.html"
     if name in ("verdict", "findings"):
         diagnosis = await shared.in_reader(lambda: current_findings(shared, run_id, fresh))
-        return page(request, template, **about_findings(run_id, diagnosis))
+        return page(request, template, rank=rank, **about_findings(run_id, diagnosis))
     sort = sort if sort.removeprefix("-") in panels.RANK_COLUMNS else "-work_time"
     choices = {"sort": sort, "page": page_number, "node": node, "rank": rank, "q": q}
     return await shared.read(
@@ -103,5 +103,5 @@ async def panel(
 
 
 def about_findings(run_id: str, diagnosis: Diagnosis) -> dict[str, Any]:
-    links = {"chart_link": panels.chart_link, "run_id": run_id}
+    links = {"chart_link": panels.chart_link, "naming": panels.naming, "run_id": run_id}
     return {"diagnosis": diagnosis, "leading": panels.leading(diagnosis), **links}
