@@ -149,5 +149,6 @@ def test_a_restart_is_marked_and_its_wait_is_not_paid_for():
     assert trace(drawn(run, axis="time"), "Restart")["x"] == [(START + 1000) * 1000]
     cover = drawn(run, axis="time").layout["shapes"][0]
     assert (cover["type"], cover["x1"] - cover["x0"]) == ("rect", (1000 - 9) * 1000)
+    assert cover["label"]["text"] == "16 min 31 s gap"
     assert Descent.of(run).reaching(2.5) == (25, 35, pytest.approx(70 / 3600))
     assert Descent.of(run).reaching(1) is None

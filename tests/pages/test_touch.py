@@ -1,6 +1,7 @@
 """Charts and menus under fingers, on a phone."""
 
 from collections.abc import Callable
+from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect
@@ -32,6 +33,7 @@ def swipe(tab: Tab, *fingers: tuple[Point, Point]) -> None:
         points = [{axis: a[axis] + (b[axis] - a[axis]) * move / MOVES for axis in "xy"} for a, b in paths]
         kind = "touchMove" if move else "touchStart"
         screen.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": points})
+    tab.wait_for_timeout(120)  # A finger that lifts while moving flings, and the next tap only stops that.
     screen.send("Input.dispatchTouchEvent", {"type": "touchEnd", "touchPoints": []})
 
 
@@ -57,6 +59,21 @@ def test_a_sideways_drag_and_a_pinch_zoom_and_a_tap_reads(
     expect(tab.locator("#reset-zoom")).to_be_in_viewport()
     tab.locator("#reset-zoom").tap()
     steps_shown(tab, "low <= 0")
+
+
+def test_a_report_zooms_by_touch_and_a_double_tap_resets_it(
+    visit: Callable[..., Tab], healthy: RunHandle, tmp_path: Path
+) -> None:
+    report = tmp_path / "report.html"
+    report.write_bytes(healthy.server.http.get(f"/ui/runs/{healthy.id}/report").content)
+    tab = on_phone(visit, report.as_uri())
+    swipe(tab, ((0.5, 0.5), (0.9, 0.5)))
+    steps_shown(tab, "low > 250", "#throughput")
+    (middle,) = on_screen(tab, "#loss", (0.5, 0.5))
+    tab.clock.set_fixed_time(1)  # However busy the machine, the taps are close enough in time.
+    for _ in range(2):
+        tab.touchscreen.tap(**middle)
+    steps_shown(tab, "low <= 0", "#throughput")
 
 
 def test_a_drag_up_a_chart_scrolls_the_page(visit: Callable[..., Tab], healthy: RunHandle) -> None:

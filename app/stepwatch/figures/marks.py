@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 
 from stepwatch.analytics import Finding
-from stepwatch.analytics.units import number
+from stepwatch.analytics.units import duration, number
 from stepwatch.data.buckets import NO_STEP, Buckets
 from stepwatch.figures.canvas import Json, as_text, colour
 from stepwatch.figures.viewport import Frame
 
 MOST_EVENTS = 200
 MOST_RESTARTS = 50
+LABELLED_FROM_SHARE = 0.25  # Of a chart's width.
 
 # Marks sit on a second y axis from 0 to 1, so that they need no room on the first.
 MARK_AXIS = {"overlaying": "y", "range": [0, 1], "visible": False, "fixedrange": True}
@@ -69,10 +70,18 @@ def restart_shapes(frame: Frame) -> list[Json]:
             kept = frame.reader.kept.tail(frame.clock_metric, 1, attempt.resume_step - 1)
             if len(kept) and (since := float(frame.at_times(kept.time[0]))) < x:
                 cover = {"type": "rect", "fillcolor": colour("raised"), "line": {"width": 0}}
-                shapes.append(full_height | cover | {"x0": since, "x1": x})
+                shapes.append(full_height | cover | {"x0": since, "x1": x} | _gap_label(frame, since, x))
         stroke = {"color": colour("violet", 70), "width": 1, "dash": "dot"}
         shapes.append(full_height | {"type": "line", "x0": x, "x1": x, "line": stroke})
     return shapes
+
+
+def _gap_label(frame: Frame, since: float, until: float) -> Json:
+    """A label for the cover, if all of it is in view and there is room."""
+    low, high = frame.range or (since, until)
+    if since < low or until > high or until - since < LABELLED_FROM_SHARE * (high - low):
+        return {}
+    return {"label": {"text": f"{duration((until - since) * frame.axis.seconds)} gap", "font": {"size": 11}}}
 
 
 def events(frame: Frame) -> list[Json]:

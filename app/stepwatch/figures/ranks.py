@@ -71,7 +71,7 @@ def heat_map(frame: Frame) -> Chart:
         frame.range,
         [trace],
         {"autorange": "reversed", "tickvals": ticks, "ticktext": [labels[at] for at in ticks]}
-        | {"showgrid": False, "ticks": "", "title": {"text": "Rank", "font": {"size": 11}}},
+        | {"showgrid": False, "ticks": "", "title": {"text": "Rank", "standoff": 8, "font": {"size": 11}}},
         f"Each row shows the slowest of {per_row} ranks" if per_row > 1 else "",
         hovermode="closest",
         shapes=marks.restart_shapes(frame),
