@@ -5,6 +5,7 @@ import { root } from "./view.js";
 
 const PULSE_MS = 600;
 const HEAD_START_MS = 500;
+const FIRST = "[data-chart], .verdict-card, .progress"; // These get the head start, if they are on the screen.
 const RETRY_MS = 2000;
 const TIMEOUT_MS = 30000;
 const PULSE_TIMEOUT_MS = 8000;
@@ -90,7 +91,7 @@ function refresh() {
   for (const widget of visible.sort((a, b) => a.notBefore - b.notBefore || kinds.indexOf(a.kind) - kinds.indexOf(b.kind))) {
     // What must be prompt has a connection kept for it.
     if (inFlight >= MOST_AT_ONCE + (widget.kind.patience?.(widget.element) ? 1 : 0)) continue;
-    // The rest can be costly, and would hold up the first charts.
+    // The rest can be costly, and would hold up the first answers.
     if (!widget.first && performance.now() < headStartUntil && inFlight > 0) continue;
     const url = address(...widget.kind.request(widget.element));
     const pace = widget.kind.pace(widget.element);
@@ -174,7 +175,7 @@ export function start() {
   for (const widget of widgets.values()) {
     const { top, bottom } = widget.element.getBoundingClientRect();
     widget.visible = bottom > 0 && top < innerHeight;
-    widget.first = widget.kind === kinds[0] && top > 0 && (top + bottom) / 2 < innerHeight;
+    widget.first = widget.element.matches(FIRST) && top > 0 && (top + bottom) / 2 < innerHeight;
   }
   refresh();
   pulse();
