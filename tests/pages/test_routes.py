@@ -57,6 +57,7 @@ def test_plotly_is_served_compressed_and_cached(server, healthy):
     reply = server.http.get(path)
     assert "plotly.js v" in reply.text[:100] and reply.num_bytes_downloaded < len(reply.content) / 2
     assert len(reply.content) < 1.5e6, "this bundle is not trimmed, so pages start slowly"
+    assert "this, (() => {" in reply.text[:500], "this bundle is parsed twice"
     assert "Licensed under the MIT license" in reply.text and "Bundled license information" in reply.text
     assert "immutable" in reply.headers["cache-control"]
     assert server.http.get(path, headers={"Accept-Encoding": "identity"}).content == reply.content

@@ -29,6 +29,14 @@ def trimmed(bundle: str) -> str:
     return bundle[: heat_map.end()] + bundle[last.start() : start] + wanted + bundle[stop:]
 
 
+def _compiled_early(bundle: str) -> str:
+    """Browsers compile a function in brackets as it downloads, instead of parsing it twice."""
+    head, opening, rest = bundle.partition("self : this, () => {")
+    if not opening or not rest.endswith("return Plotly;\n}));"):
+        return bundle
+    return f"{head}self : this, (() => {{{rest.removesuffix(';')});"
+
+
 @functools.cache
 def plotly_source() -> str:
-    return trimmed(PLOTLY.read_text("utf-8"))
+    return _compiled_early(trimmed(PLOTLY.read_text("utf-8")))
