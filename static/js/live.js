@@ -5,6 +5,7 @@ import { root } from "./view.js";
 
 const PULSE_MS = 600;
 const HEAD_START_MS = 500;
+const FIRST = "[data-chart], .verdict-card, .progress"; // These get the head start, if they are on the screen.
 const RETRY_MS = 2000;
 const TIMEOUT_MS = 30000;
 const PULSE_TIMEOUT_MS = 8000;
@@ -23,6 +24,7 @@ let trouble = null;
 let pulseTimer = null;
 let pulsing = false;
 let headStartUntil = 0;
+let signingOut = false;
 
 class Refused extends Error {
   constructor(status, detail) {
@@ -89,8 +91,8 @@ function refresh() {
   for (const widget of visible.sort((a, b) => a.notBefore - b.notBefore || kinds.indexOf(a.kind) - kinds.indexOf(b.kind))) {
     // What must be prompt has a connection kept for it.
     if (inFlight >= MOST_AT_ONCE + (widget.kind.patience?.(widget.element) ? 1 : 0)) continue;
-    // Panels can be costly, and would hold up the first charts.
-    if (widget.kind !== kinds[0] && performance.now() < headStartUntil && inFlight > 0) continue;
+    // The rest can be costly, and would hold up the first answers.
+    if (!widget.first && performance.now() < headStartUntil && inFlight > 0) continue;
     const url = address(...widget.kind.request(widget.element));
     const pace = widget.kind.pace(widget.element);
     const due = performance.now() >= widget.notBefore && (pace < Infinity || !widget.stamp);
@@ -140,7 +142,8 @@ export async function pulse() {
     const reply = await (await call(address("pulse"), {}, PULSE_TIMEOUT_MS)).json();
     [stamp, clockOffset, heardAt, trouble] = [reply.stamp, reply.now - Date.now() / 1000, Date.now(), null];
   } catch (error) {
-    if (error.status === 401) return location.reload(); // The session ended: this leads to the sign-in page.
+    // The session ended: a reload leads to the sign-in page, unless the reader is on the way there.
+    if (error.status === 401) return signingOut || location.reload();
     trouble = error;
   }
   pulsing = false;
@@ -164,8 +167,16 @@ export function start() {
   addEventListener("rendered", findWidgets);
   addEventListener("viewchange", refresh);
   document.addEventListener("visibilitychange", pulse);
+  document.getElementById("sign-out")?.addEventListener("submit", () => (signingOut = true));
   stamp = "unknown"; // The first charts need not wait for the first pulse.
   headStartUntil = performance.now() + HEAD_START_MS;
   findWidgets();
+  // The observer would only report after a frame, by when plotly.js may have taken over the thread.
+  for (const widget of widgets.values()) {
+    const { top, bottom } = widget.element.getBoundingClientRect();
+    widget.visible = bottom > 0 && top < innerHeight;
+    widget.first = widget.element.matches(FIRST) && top > 0 && (top + bottom) / 2 < innerHeight;
+  }
+  refresh();
   pulse();
 }
