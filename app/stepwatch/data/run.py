@@ -27,7 +27,8 @@ class Attempt:
     first_seen: float | None = None
 
 
-@dataclass(frozen=True)
+# Ranks and GPUs are read by the thousand, and a frozen dataclass takes several times as long to make.
+@dataclass(unsafe_hash=True)
 class Rank:
     """One rank in one attempt. `*_seen` is the server's clock."""
 
@@ -45,7 +46,7 @@ class Rank:
     status: str | None = None  # What it said when it ended.
 
 
-@dataclass(frozen=True)
+@dataclass
 class Gpu:
     slot: int  # Stands in the `rank` column of GPU readings.
     node: str
@@ -53,7 +54,7 @@ class Gpu:
     uuid: str | None = None
     name: str | None = None
     rank: int | None = None
-    latest: Mapping[str, int | float] = field(default_factory=dict)  # `time` and the fields reported then.
+    latest: Mapping[str, float] = field(default_factory=dict)  # `time` and the fields reported then.
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from stepwatch.store import Job, RunView
 log = logging.getLogger(__name__)
 
 LEAST_INTERVAL = 1.0
-COST_FACTOR = 15  # One run takes at most about a fifteenth of a core.
+COST_FACTOR = 30  # One run takes at most about a thirtieth of a core.
 COSTLY_INTERVAL = 2.0  # Viewers of a run that is assessed less often than this see the assessor's results.
 LONGEST_SHARING = 8.0
 RETRY_AFTER_FAULT_SECONDS = 60

@@ -16,7 +16,7 @@ T = TypeVar("T")
 
 MAX_ENTRIES = 128
 LIVE_SECONDS = 1  # Figures of a live run also depend on the clock.
-COSTLY_SECONDS = 0.04
+COSTLY_SECONDS = 0.02
 LONGEST_WAIT_FOR_TURN = 3
 RELAXED_COST_FACTOR = 20
 RELAXED_MOST_SECONDS = 5

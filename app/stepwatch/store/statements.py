@@ -6,7 +6,6 @@ back. So on SQLite, many rows are read or written as one.
 
 import functools
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import fields
 from typing import Any, TypeVar
 
 import msgspec
@@ -79,34 +78,9 @@ def plain_rows(connection: sa.Connection, query: Any, parameters: Mapping[str, A
     return msgspec.json.decode(connection.execute(_as_one_row(query), parameters).scalar_one())
 
 
-def records(
-    connection: sa.Connection, kind: type[T], table: sa.Table, run_key: int, holding_json: str = ""
-) -> list[T]:
-    """A run's rows as dataclasses, in no promised order. JSON is decoded straight into them."""
-    statement, decoder = _records_query(kind, table, connection.dialect.name == "sqlite", holding_json)  # type: ignore[arg-type]
-    return decoder.decode(driver_rows(connection, statement, [run_key])[0][0] or "[]")
-
-
-@functools.cache
-def _records_query(kind: Any, table: sa.Table, on_sqlite: bool, holding_json: str) -> tuple[str, Any]:
-    values = {field.name: f'"{field.name}"' for field in fields(kind)}
-    if holding_json:
-        values[holding_json] = f"json({holding_json})" if on_sqlite else f"{holding_json}::json"
-    if on_sqlite:
-        values |= {name: f"min({name}, {_LARGEST_REAL})" for name in values if _is_real(table.c[name])}
-        pairs = ", ".join(f"'{name}', {value}" for name, value in values.items())
-        statement = f"SELECT json_group_array(json_object({pairs})) FROM {table.name} WHERE run_key = ?"
-    else:
-        rows = f"SELECT {', '.join(values.values())} FROM {table.name} WHERE run_key = %s"
-        statement = f"SELECT json_agg(own)::text FROM ({rows}) own"
-    return statement, msgspec.json.Decoder(list[kind])
-
-
 @functools.cache
 def _as_one_row(query: Any) -> Any:
-    columns = [sa.func.min(c, _LARGEST_REAL) if _is_real(c) else c for c in query.subquery().c]
+    columns = [
+        sa.func.min(c, _LARGEST_REAL) if isinstance(c.type, sa.Double) else c for c in query.subquery().c
+    ]
     return sa.select(sa.func.json_group_array(sa.func.json_array(*columns)))
-
-
-def _is_real(column: Any) -> bool:
-    return isinstance(column.type, sa.Double)

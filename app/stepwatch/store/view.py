@@ -3,9 +3,11 @@
 import json
 from collections.abc import Sequence
 from dataclasses import fields
+from itertools import starmap
 from operator import attrgetter
 from typing import Any
 
+import msgspec
 import sqlalchemy as sa
 
 from stepwatch.contract.config import RunConfig
@@ -18,7 +20,7 @@ from stepwatch.data.writes import GPU_ATTEMPT
 from stepwatch.store import schema
 from stepwatch.store.cache import Cache
 from stepwatch.store.columns import StoredColumns
-from stepwatch.store.statements import plain_rows, records
+from stepwatch.store.statements import plain_rows
 from stepwatch.store.status import STATUS
 from stepwatch.store.tile_source import Damage, TileSource
 
@@ -26,6 +28,10 @@ from stepwatch.store.tile_source import Damage, TileSource
 def _of_run(table: sa.Table, *columns: str) -> Any:
     chosen = [table.c[name] for name in columns] if columns else list(table.c)
     return sa.select(*chosen).where(table.c.run_key == sa.bindparam("run_key"))
+
+
+def _field_names(kind: Any) -> list[str]:
+    return [field.name for field in fields(kind)]
 
 
 _RUN = sa.select(schema.runs, STATUS.label("status")).where(schema.runs.c.id == sa.bindparam("id"))
@@ -36,7 +42,9 @@ _NAMES = _of_run(schema.series, "name").where(schema.series.c.attempt != GPU_ATT
 _FIRST_STEPS = _of_run(schema.series, "attempt", "first_step").where(
     schema.series.c.name == sa.bindparam("name")
 )
-_EVENTS = _of_run(schema.events, *(field.name for field in fields(Event))).order_by(schema.events.c.id)
+_RANKS = _of_run(schema.ranks, *_field_names(Rank))
+_GPUS = _of_run(schema.gpus, *_field_names(Gpu))
+_EVENTS = _of_run(schema.events, *_field_names(Event)).order_by(schema.events.c.id)
 
 
 class RunView:
@@ -68,6 +76,9 @@ class RunView:
     def _rows(self, query: Any, **parameters: Any) -> Sequence[Any]:
         return self._connection.execute(query, {"run_key": self.key, **parameters}).all()
 
+    def _plain_rows(self, query: Any) -> Sequence[Any]:
+        return plain_rows(self._connection, query, {"run_key": self.key})
+
     @cached_property
     def settings(self) -> dict[str, Any]:
         """The fields that PUTs really sent."""
@@ -75,7 +86,7 @@ class RunView:
 
     @cached_property
     def metrics(self) -> frozenset[str]:
-        return frozenset(name for (name,) in plain_rows(self._connection, _NAMES, {"run_key": self.key}))
+        return frozenset(name for (name,) in self._plain_rows(_NAMES))
 
     @cached_property
     def attempts(self) -> list[Attempt]:
@@ -145,12 +156,14 @@ class RunView:
 
     @cached_property
     def _ranks(self) -> list[Rank]:
-        ranks = records(self._connection, Rank, schema.ranks, self.key)
-        return sorted(ranks, key=attrgetter("attempt", "rank"))
+        return sorted(starmap(Rank, self._plain_rows(_RANKS)), key=attrgetter("attempt", "rank"))
 
     @cached_property
     def _gpus(self) -> list[Gpu]:
-        gpus = records(self._connection, Gpu, schema.gpus, self.key, holding_json="latest")
+        gpus = [
+            Gpu(slot, node, index, uuid, name, rank, msgspec.json.decode(latest))
+            for slot, node, index, uuid, name, rank, latest in self._plain_rows(_GPUS)
+        ]
         return sorted(gpus, key=attrgetter("node", "index", "slot"))
 
     def shown_findings(self) -> str | None:
