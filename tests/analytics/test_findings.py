@@ -418,3 +418,12 @@ def test_a_finding_never_begins_before_its_run():
 def test_slow_steps_are_a_warning_only_once_they_cost_a_second(step_seconds, expected):
     seconds = step_seconds * np.repeat([1.0, 2.0], 300)
     assert kinds(MemoryRun().log(range(600), paced(seconds), step_time=seconds)) == expected
+
+
+def test_the_verdict_does_not_count_its_own_cause_as_another_problem():
+    run, times = synchronous(slowed(600, 8, (np.s_[300:], 1, 0.3))), START + np.arange(0, 700, 5)
+    for rank in range(8):
+        clock = np.where((times > START + 315) & (rank in (1, 6)), 1200, 1900)
+        run.gpu(times, f"n{rank // 4}", rank % 4, rank, sm_clock_mhz=clock, utilization_pct=99)
+    assert kinds(run) == ["straggler", "gpu_throttled", "gpu_throttled"]
+    assert diagnose(run).verdict.endswith("because its GPU is throttled (and 1 more problem).")

@@ -67,3 +67,19 @@ def test_plotly_is_served_compressed_and_cached(server, healthy):
 def test_a_bundle_that_is_laid_out_otherwise_is_left_whole(landmark):
     bundle = PLOTLY.read_text("utf-8").replace(landmark, landmark.upper())
     assert len(trimmed(bundle)) == len(bundle)
+
+
+def test_a_wrong_address_gets_a_page_in_a_browser_and_json_otherwise(server):
+    browser = {"Accept": "text/html"}
+    reply = server.http.get("/nowhere", headers=browser)
+    assert reply.status_code == 404 and "<h1>No such page</h1>" in reply.text
+    for other in (server.http.get("/nowhere"), server.http.get("/api/v1/nowhere", headers=browser)):
+        assert (other.status_code, other.json()) == (404, {"detail": "Not Found"})
+
+
+def test_only_a_run_with_a_step_gets_a_tick(server):
+    run = server.run()
+    verdict = f"/ui/runs/{run.id}/panels/verdict?fresh=true"
+    assert 'class="sign info"' in server.http.get(verdict).text
+    run.log([{"step": 0, "loss": 1}])
+    assert 'class="sign ok"' in server.http.get(verdict).text

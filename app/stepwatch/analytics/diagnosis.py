@@ -14,6 +14,9 @@ from stepwatch.contract.metrics import LIVE_STATUSES
 _OUTLIVE_THE_RUN = frozenset({"non_finite", "diverging", "overfitting", "plateau", "loss_spike"})
 _LONGEST_ERROR = 160
 
+NO_STEP_YET = "Waiting for the first step."
+NO_STEP_IN_LOG = "The log holds no training step."
+
 
 def diagnosis(view: RunView, previous: Sequence[Finding] = ()) -> Diagnosis:
     findings = detect_all(view)
@@ -32,7 +35,7 @@ def _verdict(view: RunView, findings: list[Finding]) -> str:
     earlier = sum(not each.active and each.severity != "info" for each in findings)
     state = _ending(view)
     if serious:
-        others = len(serious) - 1
+        others = sum(not _is_named_as_cause(each, serious[0]) for each in serious[1:])
         more = f" (and {others} more problem{'s' * (others > 1)})" if others else ""
         summary = serious[0].summary.removesuffix(".")
         if state is None:
@@ -45,9 +48,7 @@ def _verdict(view: RunView, findings: list[Finding]) -> str:
     if state is not None:
         return f"{state}."
     if view.newest_step is None:
-        return (
-            "The log holds no training step." if view.status == "imported" else "Waiting for the first step."
-        )
+        return NO_STEP_IN_LOG if view.status == "imported" else NO_STEP_YET
     direction, left = learning.loss_direction(view), progress.eta(view).seconds
     notes = [
         f"the loss is {direction}"
@@ -59,6 +60,14 @@ def _verdict(view: RunView, findings: list[Finding]) -> str:
     if history:
         notes.append(f"{history} now over")
     return f"{'No problem now' if earlier else 'No problem found'}: {', '.join(notes)}."
+
+
+def _is_named_as_cause(other: Finding, leading: Finding) -> bool:
+    return (
+        other.kind == leading.evidence.get("cause")
+        and other.evidence.get("gpus") == leading.evidence.get("gpus")
+        and set(other.nodes) <= set(leading.nodes)
+    )
 
 
 def _ending(view: RunView) -> str | None:

@@ -1,4 +1,4 @@
-"""Every failure as `{"detail": "one sentence"}`."""
+"""Every failure as `{"detail": "one sentence"}`, but for a page when a browser loses its way."""
 
 import logging
 import time
@@ -10,6 +10,7 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 
 from stepwatch.contract.errors import Busy, DatabaseAway, Refusal
+from stepwatch.server.rendering import page
 from stepwatch.server.replies import error_reply
 
 log = logging.getLogger(__name__)
@@ -34,6 +35,11 @@ def refusal_reply(refusal: Refusal) -> Response:
     return error_reply(refusal.status, str(refusal))
 
 
+def _wants_a_page(request: Request) -> bool:
+    path = request.scope["path"].removeprefix(request.scope.get("root_path", ""))
+    return "text/html" in request.headers.get("accept", "") and not path.startswith(("/api/", "/ajax-api/"))
+
+
 def handle_errors(app: FastAPI) -> None:
     @app.exception_handler(Refusal)
     async def refused(_: Request, refusal: Refusal) -> Response:
@@ -45,7 +51,9 @@ def handle_errors(app: FastAPI) -> None:
         return error_reply(422, " ".join(causes))
 
     @app.exception_handler(HTTPException)
-    async def no_route(_: Request, error: HTTPException) -> Response:
+    async def no_route(request: Request, error: HTTPException) -> Response:
+        if error.status_code == 404 and _wants_a_page(request):
+            return page(request, "missing.html", 404, title="No such page", what="Check the address.")
         return error_reply(error.status_code, str(error.detail), dict(error.headers or {}))
 
     @app.exception_handler(ClientDisconnect)

@@ -9,6 +9,7 @@ from starlette.responses import HTMLResponse, Response
 from starlette.staticfiles import StaticFiles
 
 from stepwatch.analytics import units
+from stepwatch.analytics.diagnosis import NO_STEP_IN_LOG, NO_STEP_YET
 from stepwatch.resources import TEMPLATES
 from stepwatch.server.services import services
 
@@ -35,6 +36,10 @@ templates.filters |= {
     name: getattr(units, name)
     for name in ("number", "compact", "duration", "size", "percent", "listed", "throttle_reasons")
 }
+# A tick would say that all is well with a run of which nothing is known.
+templates.filters["tone"] = lambda severity, verdict: (
+    "info" if severity == "ok" and verdict in (NO_STEP_YET, NO_STEP_IN_LOG) else severity
+)
 templates.filters["whole"] = lambda value: units.MISSING if value is None else f"{value:,.0f}"
 
 

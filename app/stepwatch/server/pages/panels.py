@@ -19,7 +19,7 @@ from stepwatch.data.run import Gpu
 from stepwatch.figures.canvas import SERIES
 from stepwatch.figures.gpus import READINGS
 from stepwatch.figures.speed import PHASES
-from stepwatch.server.memo import Memo
+from stepwatch.server.memo import Memo, analytics_key
 from stepwatch.server.pages import settings
 from stepwatch.server.pages.headline import Figure, headline, updates
 from stepwatch.store import RunView
@@ -95,7 +95,7 @@ class RunPanels:
 
     @cached_property
     def analytics(self) -> Analytics:
-        return self.shared(("analytics", DEFAULT_WINDOW, None), lambda: analyse(self.view))
+        return self.shared(analytics_key(), lambda: analyse(self.view))
 
     @cached_property
     def ranks(self) -> list[RankRow]:
