@@ -9,9 +9,12 @@ from stepwatch.contract.limits import MAX_STEP
 from stepwatch.data.buckets import TOP_LEVEL, Buckets, RankBuckets, fitting_level
 from stepwatch.data.points import Points
 from stepwatch.data.table import group_starts, sort_order
+from stepwatch.store.statements import in_chunks
 from stepwatch.store.stretches import Stretch, of_tiles, with_pending
 from stepwatch.store.summariser import Summariser, Summary
 from stepwatch.store.tile_source import TileSource
+
+FETCHED_TOGETHER = 8
 
 
 class StoredColumns:
@@ -31,9 +34,11 @@ class StoredColumns:
         self, metric: str, first_step: int = 0, last_step: int = MAX_STEP, rank: int | None = None
     ) -> Iterator[Points]:
         """Exact values in order, about a tile at a time."""
-        for stretch in self._stretches(metric, first_step, last_step, rank):
-            if len(points := self._points(stretch, rank)):
-                yield points
+        for part in in_chunks(self._stretches(metric, first_step, last_step, rank), FETCHED_TOGETHER):
+            self._source.fetch_ahead([tile for stretch in part for tile in stretch.tiles])
+            for stretch in part:
+                if len(points := self._points(stretch, rank)):
+                    yield points
 
     def points(
         self, metric: str, first_step: int = 0, last_step: int = MAX_STEP, rank: int | None = None

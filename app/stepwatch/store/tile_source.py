@@ -20,6 +20,7 @@ from stepwatch.store.inbox import Pending, unpack
 from stepwatch.store.statements import fetch_blobs, plain_rows
 
 _CACHED_INDEXES = 12
+_TILE_ROW_BYTES = 500
 
 
 class Tile(NamedTuple):
@@ -56,7 +57,7 @@ TILE_ROWS = sa.select(
 _TILES_OF_METRIC = TILE_ROWS.where(
     schema.series.c.run_key == sa.bindparam("run_key"), schema.series.c.name == sa.bindparam("name")
 )
-_INBOX_ROWS = sa.select(schema.inbox.c.id, schema.inbox.c.bytes).where(
+_INBOX_ROWS = sa.select(*schema.inbox.c["id", "bytes", "damaged"]).where(
     schema.inbox.c.run_key == sa.bindparam("run_key")
 )
 
@@ -70,18 +71,28 @@ class TileSource:
         self._cache = cache
         self._tiles: dict[str, list[Tile]] = {}
         self._indexes: dict[int, tiles.Index] = {}
+        self._ahead: dict[sa.Table, dict[int, Any]] = {}
 
     def close(self) -> None:
         self._tiles.clear()
         self._indexes.clear()
+        self._ahead.clear()
         vars(self).pop("pending", None)
+
+    @cached_property
+    def _inbox_rows(self) -> list[tuple[int, int, bool]]:
+        return sorted(map(tuple, plain_rows(self._connection, _INBOX_ROWS, {"run_key": self._run.key})))
+
+    @cached_property
+    def _tiles_stamp(self) -> Hashable:
+        """Differs whenever the run's tiles do, since a compaction always takes the oldest sound inbox row."""
+        oldest = next((row_id for row_id, _, damaged in self._inbox_rows if not damaged), None)
+        return ("version", self._run.version) if oldest is None else oldest
 
     @cached_property
     def pending(self) -> Pending:
         # A merged row keeps an id but grows, so a row is known by both.
-        sizes = dict(
-            sorted(map(tuple, plain_rows(self._connection, _INBOX_ROWS, {"run_key": self._run.key})))
-        )
+        sizes = {row_id: size for row_id, size, _ in self._inbox_rows}
         key = "inbox", self._run.key
         known: dict[tuple[int, int], list[Frame]] = self.cached(key) or {}
         frames = {row: known.get(row, []) for row in sizes.items()}
@@ -99,14 +110,21 @@ class TileSource:
         return self._cache.get((self._run.created_at, key))
 
     def remember(self, key: Hashable, value: Any, size: int) -> None:
-        """Only for what the ids in `key` settle. With the run's age, as a restore may use ids again."""
+        """The run's age joins the key, since a restored database may use ids again."""
         self._cache.put((self._run.created_at, key), value, size)
 
     def tiles_of(self, name: str) -> list[Tile]:
         """In order of their first steps."""
         if name not in self._tiles:
-            rows = plain_rows(self._connection, _TILES_OF_METRIC, {"run_key": self._run.key, "name": name})
-            self._tiles[name] = sorted(map(Tile._make, rows), key=operator.attrgetter("first_step"))
+            key = "tiles", self._run.key, name
+            stamp, found = self.cached(key) or (None, [])
+            if stamp != self._tiles_stamp:
+                rows = plain_rows(
+                    self._connection, _TILES_OF_METRIC, {"run_key": self._run.key, "name": name}
+                )
+                found = sorted(map(Tile._make, rows), key=operator.attrgetter("first_step"))
+                self.remember(key, (self._tiles_stamp, found), (len(found) + 1) * _TILE_ROW_BYTES)
+            self._tiles[name] = found
         return self._tiles[name]
 
     def overviews(
@@ -121,6 +139,14 @@ class TileSource:
                 if keep:
                     self.remember((column, tile_id), matrix, matrix.nbytes + 3 * ARRAY_BYTES)
         return list(found.values())
+
+    def fetch_ahead(self, wanted: Sequence[Tile]) -> None:
+        """Gets the blobs of tiles that are about to be read, in two statements."""
+        indexes = list({tile.index_id for tile in wanted} - self._indexes.keys())
+        self._ahead = {
+            schema.tiles: fetch_blobs(self._connection, schema.tiles, "data", [tile.id for tile in wanted]),
+            schema.tile_indexes: fetch_blobs(self._connection, schema.tile_indexes, "data", indexes),
+        }
 
     def points(self, tile: Tile) -> Points:
         """The tile's values, or none if it is damaged."""
@@ -147,4 +173,5 @@ class TileSource:
         )
 
     def _blob(self, table: sa.Table, key: int) -> Any:
-        return fetch_blobs(self._connection, table, "data", [key]).get(key)
+        ahead = self._ahead.get(table, {}).pop(key, None)
+        return ahead or fetch_blobs(self._connection, table, "data", [key]).get(key)
