@@ -144,7 +144,9 @@ def main() -> None:
         run.put(plan={"total_steps": 10 * args.seconds}, distributed={"num_workers": args.ranks})
         cluster, process = Cluster(server, args.ranks, args.seconds), psutil.Process(server.process.pid)
         before = harness.cpu_seconds([process]), harness.cpu_seconds(database)
+        psutil.cpu_times_percent()
         uvloop.run(cluster.play())
+        stolen = psutil.cpu_times_percent().steal
         elapsed = time.time() - cluster.start
         used = harness.cpu_seconds([process]) - before[0], harness.cpu_seconds(database) - before[1]
         series = run.get("series", metric=METRICS, points=1)["series"]
@@ -162,6 +164,7 @@ def main() -> None:
                 "Memory in each quarter, and its peak, MB",
                 f"{', '.join(quarters)}; {harness.peak_megabytes(process):.0f}",
             ],
+            ["CPU time that the host withheld from this machine", f"{stolen:.0f}%"],
             ["Largest inbox, MB", f"{max(cluster.backlog) / 1e6:.1f}"],
             ["Verdict", run.get("findings")["verdict"]],
         ]

@@ -1,4 +1,4 @@
-"""The server's own threads: compaction, assessment and alerts. Processes share the work through claims."""
+"""The server's own threads: compaction, assessment, alerts and memory. Processes share work by claims."""
 
 import logging
 import threading
@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 
 from stepwatch.contract.errors import DatabaseAway
+from stepwatch.server import heap
 from stepwatch.server.alerts import Courier
 from stepwatch.server.assessor import assess_if_due
 from stepwatch.server.errors import log_trouble
@@ -27,6 +28,7 @@ class Background:
         jobs: dict[str, tuple[Callable[[], bool | None], threading.Event]] = {
             "compactor": (store.upkeep, store.upkeep_wanted),
             "assessor": (self._assess, threading.Event()),
+            "heap": (self._trim_heap, threading.Event()),
         }
         if services.settings.webhook_url:
             jobs["alerts"] = Courier(store, services.settings.webhook_url).deliver_due, threading.Event()
@@ -63,6 +65,12 @@ class Background:
             except Exception:
                 log.exception("%s failed, and will try again.", threading.current_thread().name)
                 self._stopping.wait(REST_AFTER_FAULT_SECONDS)
+
+    def _trim_heap(self) -> bool:
+        if not self._stopping.wait(heap.TRIM_SECONDS):
+            self._services.store.forget_unused()
+            heap.trim()
+        return True
 
     def _assess(self) -> None:
         for run_key, run_id in self._services.store.assessments.due():

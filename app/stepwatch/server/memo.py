@@ -3,13 +3,14 @@
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from stepwatch.analytics.view import DEFAULT_WINDOW
 from stepwatch.contract.metrics import LIVE_STATUSES
+from stepwatch.server.turns import Turns
 from stepwatch.store import RunView
 
 T = TypeVar("T")
@@ -17,7 +18,6 @@ T = TypeVar("T")
 MAX_ENTRIES = 128
 LIVE_SECONDS = 1  # Figures of a live run also depend on the clock.
 COSTLY_SECONDS = 0.02
-LONGEST_WAIT_FOR_TURN = 3
 RELAXED_COST_FACTOR = 20
 RELAXED_MOST_SECONDS = 5
 
@@ -55,7 +55,7 @@ class Memo:
     def __init__(self) -> None:
         self._entries: OrderedDict[Hashable, _Entry] = OrderedDict()
         self._lock = threading.Lock()
-        self._turn_if_fresh, self._turn_otherwise = threading.RLock(), threading.RLock()
+        self._turns = Turns()
 
     def get(
         self,
@@ -67,7 +67,7 @@ class Memo:
     ) -> T:
         """Unless `fresh`, a costly result may be a moment old. Callers of one key take turns.
 
-        A caller that wants a fresh result does not queue behind those that poll, or behind `background` work.
+        A caller that wants a fresh result goes before those that poll, and before `background` work.
         """
         full_key = view.key, view.created_at, key
         with self._lock:
@@ -84,9 +84,8 @@ class Memo:
         with entry.lock:
             if entry.result is None or not entry.result.serves(view, patience):
                 started = time.perf_counter()
-                with _taking(
-                    self._turn_if_fresh if fresh and not background else self._turn_otherwise, entry.costly
-                ):
+                turn = self._turns.urgent() if fresh and not background else self._turns.in_spare_time(view)
+                with turn if entry.costly else nullcontext():
                     cpu = time.thread_time()
                     value = compute()
                     entry.costly = time.thread_time() - cpu > COSTLY_SECONDS
@@ -99,17 +98,3 @@ class Memo:
         entry = self._entries.get((view.key, view.created_at, key))
         if entry and (result := entry.result):
             entry.result = replace(result, shared_for=max(seconds, result.shared_for))
-
-
-@contextmanager
-def _taking(turn: "threading.RLock", costly: bool) -> Iterator[None]:
-    """Costly results take tens of megabytes each and gain nothing from threads, so they go one by one.
-
-    The wait is bounded, since one result may need another.
-    """
-    mine = costly and turn.acquire(timeout=LONGEST_WAIT_FOR_TURN)
-    try:
-        yield
-    finally:
-        if mine:
-            turn.release()

@@ -1,11 +1,9 @@
 """Runs the server's processes on a socket that is bound before anything else is done."""
 
-import ctypes
 import functools
 import gc
 import inspect
 import logging
-import platform
 import socket
 import ssl
 import sys
@@ -16,6 +14,7 @@ import uvicorn
 from fastapi import FastAPI
 from uvicorn.supervisors import Multiprocess
 
+from stepwatch.server import heap
 from stepwatch.server.app import create_app
 from stepwatch.server.settings import BadSettings, Settings
 from stepwatch.store import Store
@@ -23,7 +22,6 @@ from stepwatch.store import Store
 BACKLOG = 4096
 KEEP_ALIVE_SECONDS = 75
 DRAIN_SECONDS = 10
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 OPEN_FILES = 65_536
 SWITCH_INTERVAL = 0.0005
 YOUNG_OBJECTS = 20_000  # More than the requests in flight hold, so that few outlive a collection.
@@ -67,21 +65,11 @@ def _worker_app(settings: Settings) -> FastAPI:
     _configure_logging()
     # The writer gives up the GIL at each statement, and would wait 5 ms for it back behind a busy thread.
     sys.setswitchinterval(SWITCH_INTERVAL)
-    _tune_the_heap()
+    heap.tune()
     app = create_app(settings)
     gc.set_threshold(YOUNG_OBJECTS)
     gc.freeze()  # Full collections then skip the libraries' objects, which takes them from 100 ms to a few.
     return app
-
-
-def _tune_the_heap() -> None:
-    if platform.libc_ver()[0] == "glibc":
-        set_option = ctypes.CDLL(None).mallopt
-        # Each thread would have a heap of its own, and each would keep the most that it ever held.
-        set_option(_M_ARENA_MAX, 1)
-        # One request's arrays would go back to the system, and the next would fault their pages in again.
-        set_option(_M_MMAP_THRESHOLD, 16 * 2**20)
-        set_option(_M_TRIM_THRESHOLD, 64 * 2**20)
 
 
 def _configure_logging() -> None:

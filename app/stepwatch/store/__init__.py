@@ -84,6 +84,10 @@ class Store:
     def claim(self, job: Job, key: int = 0) -> AbstractContextManager[bool]:
         return self.database.claim(job, key)
 
+    def forget_unused(self) -> None:
+        """Drops what the cache has not been asked for lately."""
+        self._cache.drop_idle()
+
     def check_health(self) -> None:
         with self.database.reading() as connection:
             connection.execute(sa.select(schema.runs.c.key).limit(1))

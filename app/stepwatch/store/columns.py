@@ -123,6 +123,7 @@ class StoredColumns:
         return self._pending[1]
 
     def _stretches(self, metric: str, first_step: int, last_step: int, rank: int | None) -> list[Stretch]:
+        self._source.before_read()
         stretches = of_tiles(self._source.tiles_of(metric), self._visible, first_step, last_step, rank)
         pending = self._pending_points(metric).between(first_step, last_step)
         return with_pending(stretches, pending if rank is None else pending[pending.rank == rank])

@@ -1,7 +1,7 @@
 """Fetches one run's tiles and inbox rows within one snapshot, and notes what is damaged."""
 
 import operator
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -66,6 +66,7 @@ class TileSource:
     def __init__(self, connection: sa.Connection, run: sa.Row[Any], cache: Cache) -> None:
         self.damage: set[Damage] = set()
         self.unreadable = 0  # Rises whenever a read leaves a tile out.
+        self.before_read: Callable[[], None] = lambda: None
         self._connection = connection
         self._run = run
         self._cache = cache

@@ -1,7 +1,8 @@
 """One consistent view of one run: the only way in which values are read."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import fields
 from itertools import starmap
 from operator import attrgetter
@@ -72,6 +73,14 @@ class RunView:
         for name in ("kept", "everything", "gpu_readings", "_ranks", "_gpus"):
             vars(self).pop(name, None)
         self._source.close()
+
+    @contextmanager
+    def before_each_read(self, call: Callable[[], None]) -> Iterator[None]:
+        outer, self._source.before_read = self._source.before_read, call
+        try:
+            yield
+        finally:
+            self._source.before_read = outer
 
     def _rows(self, query: Any, **parameters: Any) -> Sequence[Any]:
         return self._connection.execute(query, {"run_key": self.key, **parameters}).all()
