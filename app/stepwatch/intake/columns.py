@@ -20,6 +20,7 @@ _FEW = 8  # Up to here, a loop is cheaper than NumPy's calls.
 
 def step_column(values: Sequence[Any], field: Field) -> Ints:
     many = _packed([values], len(values), "q") if len(values) > _FEW else None
+    # Above 1, since true and false are no steps.
     if many is not None and many.min() > 1 and many.max() <= MAX_STEP:
         return many
     if set(map(type, values)) == {int} and min(values) >= 0 and max(values) <= MAX_STEP:

@@ -5,7 +5,7 @@ Tiles never change, so a summary of tiles is cached under their ids and needs no
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Generic, TypeVar
 
 import numpy as np
@@ -14,6 +14,7 @@ from stepwatch.data.buckets import Buckets, RankBuckets
 from stepwatch.data.points import Points
 from stepwatch.data.table import Ints
 from stepwatch.store.cache import ARRAY_BYTES
+from stepwatch.store.statements import in_chunks
 from stepwatch.store.stretches import Stretch
 from stepwatch.store.tile_source import TileSource
 from stepwatch.store.tiles import as_matrix, is_large, join_overviews
@@ -83,13 +84,12 @@ class Summariser(Generic[Summary]):
             self._source.remember(key, (names, small), size)
         return self._followed_by(rows, self.of(stretches[len(settled) :]))
 
-    def _in_parts(self, stretches: list[Stretch]) -> list[list[Stretch]]:
+    def _in_parts(self, stretches: list[Stretch]) -> Iterable[Sequence[Stretch]]:
         """So that the first read of a long run holds few overviews at a time."""
         if not stretches:
             return []
         tile = stretches[0].tiles[0]
-        size = max(1, CELLS_AT_ONCE * tile.steps // tile.size // 2)
-        return [stretches[start : start + size] for start in range(0, len(stretches), size)]
+        return in_chunks(stretches, max(1, CELLS_AT_ONCE * tile.steps // tile.size // 2))
 
     def _followed_by(self, earlier: Summary, later: Summary) -> Summary:
         """They can share one bucket at most."""
